@@ -1,0 +1,43 @@
+"""What every command shares: one-line errors and exit status 2."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from fasthp.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(prog=f"fasthp {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
+
+    def add_output(self, description: str, *, required: bool = True) -> None:
+        self.add_argument("-o", "--output", required=required, metavar="FILE", help=description)
+        self.add_overwrite()
+
+    def add_overwrite(self) -> None:
+        self.add_argument("--overwrite", action="store_true", help="replace an existing output, on success only")
+
+    def add_map_choices(self, field_default: str) -> None:
+        """Add the flags that pick a map out of a file."""
+        self.add_argument(
+            "--field", nargs="+", metavar="NAME", help=f"columns, by name or index from 0 (default: {field_default})"
+        )
+        self.add_argument("--hdu", type=int, metavar="N", help="FITS extension (default: the first that is a map)")
+        self.add_argument("--ordering", choices=["ring", "nested"], help="for an input that does not say")
+
+    def run(self, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None) -> None:
+        """Parse `argv` and call `command`, turning the user's mistakes into one line."""
+        arguments = self.parse_args(argv)
+        try:
+            command(arguments)
+        except (InputError, OSError) as error:
+            self.error(str(error))
+        except KeyboardInterrupt:
+            sys.exit(130)

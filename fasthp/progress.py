@@ -1,0 +1,45 @@
+"""Progress of long work: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Progress:
+    """Counts pixels done out of `total`, or out of an unknown number if that is None."""
+
+    def __init__(self, task: str, total: int | None, *, shown: bool) -> None:
+        on_terminal = sys.stderr.isatty()
+        self._task, self._total, self._done = task, total, 0
+        self._logged = shown and not on_terminal
+        self._last_line = time.monotonic()
+        self._bar = (
+            tqdm(desc=task, total=total, unit="px", unit_scale=True, leave=False) if shown and on_terminal else None
+        )
+
+    def advance(self, pixels: int) -> None:
+        self._done += pixels
+        if self._bar is not None:
+            self._bar.update(pixels)
+        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            self.note(f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} pixels")
+
+    def note(self, text: str) -> None:
+        """Show how the work is going."""
+        if self._bar is not None:
+            self._bar.set_postfix_str(text)
+        elif self._logged:
+            print(f"{self._task}: {text}", file=sys.stderr, flush=True)
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._bar is not None:
+            self._bar.close()
