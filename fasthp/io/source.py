@@ -5,13 +5,19 @@ where Nside is a power of two and RING otherwise. Tile `t` holds the pixels from
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
+
+from fasthp.errors import InputError
 
 TILE = 256
 BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
 MAX_NSIDE = 8192
+UNSEEN = -1.6375e30  # HEALPix's mark for a missing pixel
+
+Cards = dict[str, str | int | float | bool]
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class MapInfo:
     nest: bool  # the ordering that the user's file has, and that outputs get
     columns: tuple[Column, ...]
     partial: bool = False  # the input lists its pixels, so outputs do too
-    cards: dict[str, str | int | float | bool] = field(default_factory=dict)  # descriptive ones, such as COORDSYS
+    cards: Cards = field(default_factory=dict)  # descriptive ones, such as COORDSYS
 
     @property
     def npix(self) -> int:
@@ -40,12 +46,66 @@ class MapInfo:
         """Whether the storage order is NESTED."""
         return self.nside & (self.nside - 1) == 0
 
+    @property
+    def read_dtype(self) -> np.dtype:
+        """The dtype that `Source.read` returns."""
+        return np.result_type(np.float32, *(column.dtype for column in self.columns))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"columns": [asdict(column) for column in self.columns]}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        """Undo `to_json`, raising InputError for anything that it could not have written."""
+        try:
+            info = replace(cls(**record), columns=tuple(Column(**column) for column in record["columns"]))
+            well_formed = _is_well_formed(info)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the map's description is malformed ({type(error).__name__}: {error})") from error
+        if not well_formed:
+            raise InputError("the map's description is malformed (an entry has the wrong type)")
+        check_nside(info.nside, nest=info.nest)
+        return info
+
+
+def _is_well_formed(info: MapInfo) -> bool:
+    return (
+        (type(info.nside), type(info.nest), type(info.partial), type(info.cards)) == (int, bool, bool, dict)
+        and all(isinstance(key, str) and isinstance(value, str | int | float) for key, value in info.cards.items())
+        and all(isinstance(text, str) for column in info.columns for text in asdict(column).values())
+        and all(is_numeric(np.dtype(column.dtype)) for column in info.columns)
+        and len(info.columns) > 0
+    )
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    """Whether a map can have values of this type."""
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def check_nside(nside: int, *, nest: bool) -> None:
+    if not 1 <= nside <= MAX_NSIDE:
+        raise InputError(f"Nside {nside} is impossible here: it must be from 1 to {MAX_NSIDE}")
+    if nest and nside & (nside - 1):
+        raise InputError(f"Nside {nside} is impossible in NESTED ordering, which needs a power of two")
+
+
+def all_tiles(npix: int) -> np.ndarray:
+    """Return the `tiles` of a full-sky map."""
+    return np.arange(-(-npix // TILE), dtype=np.int64)
+
+
+def tile_pixels(tiles: np.ndarray) -> np.ndarray:
+    """Return the pixels [tiles * TILE] of `tiles`. Those of a map's last tile may run past its end."""
+    return (tiles[:, None] * TILE + np.arange(TILE)).ravel()
+
 
 class Source(ABC):
     """A map that is read in pieces, from any thread."""
 
     info: MapInfo
     tiles: np.ndarray  # [tiles] int64, increasing: the tiles that the map lists any pixel of
+    notes: tuple[str, ...] = ()  # what the user should be told of how the map is read
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -59,3 +119,22 @@ class Source(ABC):
         """Return the (start, stop) pairs that cover the map in pieces which are efficient to read."""
         count = len(self.tiles)
         return [(start, min(start + BLOCK_TILES, count)) for start in range(0, count, BLOCK_TILES)]
+
+    def read_pixels(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pixels [n] of `tiles[start:stop]` that an output lists, and their values [columns, n].
+
+        That is all of them for a full-sky map, and for a partial one those with a value in any column.
+        """
+        pixels = tile_pixels(self.tiles[start:stop])
+        values = self.read(start, stop).reshape(len(self.info.columns), -1)
+        if self.info.partial:
+            listed = ~np.isnan(values).all(axis=0)
+            return pixels[listed], values[:, listed]
+        count = np.searchsorted(pixels, self.info.npix)
+        return pixels[:count], values[:, :count]
+
+
+def require_values(source: Source) -> None:
+    """Refuse a map with no valid pixel. Reading stops at the first block that has one."""
+    if all(np.isnan(source.read(start, stop)).all() for start, stop in source.blocks()):
+        raise InputError("every pixel of the map is missing or masked: check the column and the mask")

@@ -1,0 +1,184 @@
+"""The bytes of a FITS file. astropy parses the headers; the rows are read by position, from any thread."""
+
+import gzip
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+import weakref
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from astropy.io import fits
+
+from fasthp.errors import InputError
+from fasthp.io.coding import Coding
+from fasthp.io.source import Cards, Column
+from fasthp.io.table import Table
+
+SLAB_BYTES = 16 << 20  # the most that one thread reads at once
+HELD_BYTES = 512 << 20  # columns that need reordering are held in memory up to this size
+
+
+@dataclass(frozen=True)
+class FitsColumn:
+    """A numeric column, with `repeat` numbers that start `offset` bytes into each row."""
+
+    column: Column
+    coding: Coding
+    offset: int
+    repeat: int
+
+
+@dataclass(frozen=True)
+class Hdu:
+    number: int
+    cards: Cards
+    start: int  # of the data, in bytes
+    columns: tuple[FitsColumn, ...]  # none unless it is a binary table
+
+    @property
+    def rows(self) -> int:
+        return int(self.cards["NAXIS2"])
+
+    @property
+    def row_bytes(self) -> int:
+        return int(self.cards["NAXIS1"])
+
+
+class FitsFile:
+    def __init__(self, path: Path) -> None:
+        with _open_plain(path) as stream:
+            self.descriptor = os.dup(stream.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size = os.fstat(self.descriptor).st_size
+        if os.pread(self.descriptor, 6, 0) != b"SIMPLE":
+            raise InputError("this is neither a FITS file nor a Zarr store")
+        with os.fdopen(os.dup(self.descriptor), "rb") as stream:
+            self.hdus = _parse_headers(stream)
+
+
+class FitsTable(Table):
+    """Columns of one binary table, all with the same `repeat`."""
+
+    def __init__(self, file: FitsFile, hdu: Hdu, columns: Sequence[FitsColumn]) -> None:
+        self._file, self._hdu, self._columns, self._repeat = file, hdu, columns, columns[0].repeat
+        self._per_thread = threading.local()
+        super().__init__(hdu.rows * self._repeat)
+
+    def span(self, start: int, stop: int) -> list[np.ndarray]:
+        slab_rows = SLAB_BYTES // self._hdu.row_bytes
+        if not slab_rows:  # some files hold a whole map in one row
+            return self._take_mapped(np.arange(start, stop))
+        first_row, end_row = start // self._repeat, -(-stop // self._repeat)
+        results = [
+            np.empty((end_row - first_row, self._repeat), column.coding.stored.newbyteorder("="))
+            for column in self._columns
+        ]
+        for row in range(first_row, end_row, slab_rows):
+            count = min(slab_rows, end_row - row)
+            for result, view in zip(results, self._read_rows(row, count), strict=True):
+                result[row - first_row :][:count] = view
+        return [result.ravel()[start % self._repeat :][: stop - start] for result in results]
+
+    def take(self, entries: np.ndarray) -> list[np.ndarray]:
+        size = self.length * sum(column.coding.stored.itemsize for column in self._columns)
+        return super().take(entries) if size <= HELD_BYTES else self._take_mapped(entries)
+
+    def _take_mapped(self, entries: np.ndarray) -> list[np.ndarray]:
+        # The memory map lasts for this call only, so the pages that it touches do not stay resident.
+        mapped = mmap.mmap(self._file.descriptor, self._file.size, access=mmap.ACCESS_READ)
+        places = np.divmod(entries, self._repeat)
+        return [view[places] for view in self._views(mapped, self._hdu.start, self._hdu.rows)]
+
+    def _read_rows(self, first: int, count: int) -> list[np.ndarray]:
+        """Return views [count, repeat] of a buffer that this thread's next call reuses."""
+        if not hasattr(self._per_thread, "slab"):
+            self._per_thread.slab = np.empty(SLAB_BYTES, np.uint8)
+        slab = self._per_thread.slab[: count * self._hdu.row_bytes]
+        if os.preadv(self._file.descriptor, [slab], self._hdu.start + first * self._hdu.row_bytes) != len(slab):
+            raise InputError("the FITS file was truncated while it was being read")
+        return self._views(slab, 0, count)
+
+    def _views(self, buffer: Any, start: int, rows: int) -> list[np.ndarray]:
+        return [
+            np.ndarray(
+                (rows, self._repeat),
+                column.coding.stored,
+                buffer,
+                start + column.offset,
+                strides=(self._hdu.row_bytes, column.coding.stored.itemsize),
+            )
+            for column in self._columns
+        ]
+
+
+def _open_plain(path: Path) -> IO[bytes]:
+    """Open the file, or a nameless unpacked copy of it, as gzip cannot be read by position."""
+    with path.open("rb") as stream:
+        if stream.read(2) != b"\x1f\x8b":
+            return path.open("rb")
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    try:
+        with gzip.open(path) as packed:
+            shutil.copyfileobj(packed, copy, 1 << 20)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        copy.close()
+        raise InputError(f"the gzip file is truncated or damaged ({error}): get it again") from error
+    copy.seek(0)
+    return copy
+
+
+def _parse_headers(stream: IO[bytes]) -> list[Hdu]:
+    hdus: list[Hdu] = []
+    with warnings.catch_warnings(action="ignore"):  # real files break the standard in many harmless ways
+        try:
+            with fits.open(stream, memmap=False, disable_image_compression=True) as opened:
+                for hdu in opened:
+                    cards = _readable_cards(hdu.header)
+                    columns = _numeric_columns(hdu, cards) if isinstance(hdu, fits.BinTableHDU) else ()
+                    hdus.append(Hdu(len(hdus), cards, hdu.fileinfo()["datLoc"], columns))
+        except Exception as error:  # astropy raises many types for a damaged header
+            if not any(hdu.columns for hdu in hdus):  # after a table it is only stray bytes
+                raise InputError(f"a FITS header is truncated or damaged ({error}): get the file again") from error
+    return hdus
+
+
+def _readable_cards(header: fits.Header) -> Cards:
+    cards: Cards = {}
+    for card in header.cards:
+        card.verify("silentfix+ignore")
+        if isinstance(card.value, str | int | float):
+            cards.setdefault(card.keyword, card.value)
+    return cards
+
+
+def _numeric_columns(hdu: fits.BinTableHDU, cards: Cards) -> tuple[FitsColumn, ...]:
+    if cards.get("ZIMAGE") or cards.get("ZTABLE"):  # tile compression: the rows are not values
+        return ()
+    columns, offset = [], 0
+    for place, column in enumerate(hdu.columns):
+        if column.format.format in "LBIJKED" and column.format.repeat:
+            coding = _coding(column, cards)
+            name, unit = (column.name or "").strip() or f"COLUMN{place}", str(cards.get(f"TUNIT{place + 1}", ""))
+            columns.append(FitsColumn(Column(name, unit, coding.dtype.name), coding, offset, column.format.repeat))
+        offset += column.dtype.itemsize
+    if offset > int(cards["NAXIS1"]):
+        raise ValueError("the columns are wider than a row")
+    return tuple(columns)
+
+
+def _coding(column: fits.Column, cards: Cards) -> Coding:
+    return Coding(
+        column.dtype.base.newbyteorder(">"),
+        fills=tuple(fill for fill in (column.null, cards.get("BAD_DATA")) if isinstance(fill, int | float)),
+        scale=column.bscale or 1,
+        offset=column.bzero or 0,
+        logical=column.format.format == "L",
+    )

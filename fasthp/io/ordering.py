@@ -1,0 +1,61 @@
+"""RING and NESTED ordering. healpy is slow to import, so only a change of ordering loads it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fasthp.io.source import TILE, MapInfo, Source, check_nside
+from fasthp.io.threads import consume_in_threads
+from fasthp.progress import Progress
+
+Piece = tuple[np.ndarray, np.ndarray]  # pixels [n] and their values [columns, n]
+
+
+def ordering_name(nest: bool) -> str:
+    return "NESTED" if nest else "RING"
+
+
+def nest_to_ring(nside: int, pixels: np.ndarray) -> np.ndarray:
+    import healpy
+
+    return healpy.nest2ring(nside, pixels)
+
+
+def ring_to_nest(nside: int, pixels: np.ndarray) -> np.ndarray:
+    import healpy
+
+    return healpy.ring2nest(nside, pixels)
+
+
+def blocks_with_progress(source: Source, task: str, *, shown: bool) -> Iterator[tuple[int, int]]:
+    """Yield `source.blocks()`, counting each as done when the next is asked for."""
+    with Progress(task, len(source.tiles) * TILE, shown=shown) as progress:
+        for start, stop in source.blocks():
+            yield start, stop
+            progress.advance((stop - start) * TILE)
+
+
+def pieces(source: Source, *, progress: bool = False) -> Iterator[Piece]:
+    """Yield the whole map in storage order, reading in the caller's thread only."""
+    return (source.read_pixels(*block) for block in blocks_with_progress(source, "writing", shown=progress))
+
+
+def assemble(info: MapInfo, parts: Iterable[Piece], *, nest: bool) -> np.ndarray:
+    """Return pieces in storage order as a full-sky array [columns, npix], NaN where there is none."""
+    check_nside(info.nside, nest=nest)
+    whole = np.full((len(info.columns), info.npix), np.nan, info.read_dtype)
+
+    def place(piece: Piece) -> None:
+        pixels, values = piece
+        if nest != info.stored_nest:
+            pixels = nest_to_ring(info.nside, pixels)
+        for row, column in zip(whole, values, strict=True):
+            row[pixels] = column
+
+    consume_in_threads(place, parts, most_threads=8)
+    return whole
+
+
+def to_array(source: Source, *, nest: bool) -> np.ndarray:
+    """Return the whole map as a full-sky array [columns, npix], NaN where missing."""
+    return assemble(source.info, pieces(source), nest=nest)

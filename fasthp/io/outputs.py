@@ -1,0 +1,82 @@
+"""Where outputs may go, and how they get there whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fasthp.errors import InputError
+
+
+def is_zarr_store(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def check_output(path: str | Path, *, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
+    """Raise InputError unless `path` may be written. Call it before the work starts."""
+    target = _follow_links(path)
+    for source in inputs:
+        if _holds(_follow_links(source), target) or _holds(target, _follow_links(source)):
+            raise InputError(f"writing {path} would change the input {source}: choose another output")
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+    if not os.access(target.parent, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: the folder {target.parent} is not writable")
+    _check_replaceable(target)
+    if target.exists() and not overwrite:
+        raise InputError(f"{path} exists: choose another output, or pass --overwrite")
+
+
+@contextmanager
+def atomic_output(path: str | Path) -> Iterator[Path]:
+    """Yield an unused path beside `path`. The file or folder made there becomes `path` on success only."""
+    target = _follow_links(path)
+    _check_replaceable(target)
+    temporary = _unused_sibling(target)
+    try:
+        yield temporary
+        _swap_in(temporary, target)
+    finally:
+        _remove(temporary)
+
+
+def _follow_links(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike Path.resolve, never raises on a loop of links
+
+
+def _holds(outer: Path, inner: Path) -> bool:
+    """Whether `inner` is `outer`, under any name, or lies inside it."""
+    return outer.exists() and any(place.exists() and place.samefile(outer) for place in (inner, *inner.parents))
+
+
+def _check_replaceable(target: Path) -> None:
+    if target.exists() and not target.is_file() and not is_zarr_store(target):
+        kind = "a folder that is not a Zarr store" if target.is_dir() else "not an ordinary file"
+        raise InputError(f"{target} is {kind}, so it is never replaced: choose another output")
+
+
+def _unused_sibling(target: Path) -> Path:
+    return target.with_name(f".unfinished-{secrets.token_hex(6)}{target.suffix}")
+
+
+def _swap_in(new: Path, target: Path) -> None:
+    if not target.exists() or (new.is_file() and target.is_file()):
+        new.replace(target)
+        return
+    # A rename cannot replace a folder, so the old output steps aside until the new one is in place.
+    old = target.rename(_unused_sibling(target))
+    try:
+        new.rename(target)
+    except BaseException:
+        old.rename(target)
+        raise
+    _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
