@@ -105,7 +105,7 @@ class FitsMap(StoredMap):
         check_nside(nside, nest=True)
         flat = []
         for column, stored in zip(chosen, self._whole(chosen), strict=True):
-            dtype = np.result_type(np.float32, column.coding.dtype)
+            dtype = column.column.float_dtype
             values = multiorder.flatten(orders, pixels, column.coding.floats(stored, dtype), nside)
             flat.append(values.astype(dtype, copy=False))
         columns = tuple(replace(c.column, dtype=values.dtype.name) for c, values in zip(chosen, flat, strict=True))

@@ -26,6 +26,11 @@ class Column:
     unit: str = ""  # as the input gives it; empty if it gives none
     dtype: str = "float32"  # the input's own, in native byte order
 
+    @property
+    def float_dtype(self) -> np.dtype:
+        """float32 if that holds the column exactly, else float64."""
+        return np.result_type(np.float32, self.dtype)
+
 
 @dataclass(frozen=True)
 class MapInfo:
@@ -49,7 +54,7 @@ class MapInfo:
     @property
     def read_dtype(self) -> np.dtype:
         """The dtype that `Source.read` returns."""
-        return np.result_type(np.float32, *(column.dtype for column in self.columns))
+        return np.result_type(*(column.float_dtype for column in self.columns))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"columns": [asdict(column) for column in self.columns]}

@@ -1,0 +1,50 @@
+"""Lossless conversion of a map to a Zarr store."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.io.choices import Choices
+from fasthp.io.inputs import open_unmasked
+from fasthp.io.ordering import blocks_with_progress
+from fasthp.io.outputs import atomic_output, check_output
+from fasthp.io.source import require_values
+from fasthp.io.table import TableMap
+from fasthp.io.zarr_writer import write_exact_zarr
+
+
+def convert(
+    source_path: str | Path,
+    store_path: str | Path,
+    choices: Choices,
+    *,
+    verify: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> TableMap:
+    """Write the chosen columns to a store, and return the map that was read."""
+    check_output(store_path, overwrite=overwrite, inputs=[source_path])
+    if Path(store_path).suffix.lower() not in ("", ".zarr"):
+        raise InputError(f"the output is a Zarr store, so {store_path} should end in .zarr")
+    source = open_unmasked(source_path, choices)
+    require_values(source)
+    with atomic_output(store_path) as temporary:
+        write_exact_zarr(source, temporary, progress=progress)
+        if verify and not _is_same(source, open_unmasked(temporary, Choices(all_fields=True)), progress):
+            raise InputError(f"the store differs from {source_path} when read back, and was not kept: check the disk")
+    return source
+
+
+def _is_same(source: TableMap, copy: TableMap, progress: bool) -> bool:
+    if source.info != copy.info or not np.array_equal(source.tiles, copy.tiles):
+        return False
+    if [coding.sentinels for coding in source.codings] != [coding.sentinels for coding in copy.codings]:
+        return False
+    blocks = blocks_with_progress(source, "verifying", shown=progress)
+    return all(_bits(source, block) == _bits(copy, block) for block in blocks)
+
+
+def _bits(source: TableMap, block: tuple[int, int]) -> list[bytes]:
+    pixels, columns = source.read_exact(*block)
+    return [array.tobytes() for array in (pixels, *columns)]
