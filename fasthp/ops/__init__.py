@@ -1,0 +1,1 @@
+"""The operations of a fit, on either back end."""

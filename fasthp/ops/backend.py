@@ -1,0 +1,98 @@
+"""The choice between the Triton kernels and their CPU twins. It follows the device and never falls back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from fasthp.errors import InputError
+from fasthp.kernels.operands import Adam, AdamState, Directions, Gradients, Loss, Network, Stencils
+
+OLDEST_CAPABILITY = (8, 0)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Each operation is documented at its Triton launcher."""
+
+    name: str
+    feature_dtype: torch.dtype  # of the buffers between the grid and the network
+    ordered_dtype: torch.dtype  # of a table in which the scatter gives the same bits in every run
+    batch_size: int  # samples a call that keep the device busy
+    lookup: Callable[..., None]
+    scatter: Callable[..., None]
+    corners: Callable[[Stencils, Directions], tuple[Tensor, Tensor]]
+    forward: Callable[[Network, Tensor, Tensor, Tensor | None], Tensor]
+    step: Callable[[Network, Tensor, Tensor, Tensor | None, Loss], Gradients]
+    adam: Callable[[AdamState, Adam, Tensor], None]
+
+
+@cache
+def triton_backend() -> Backend:
+    from fasthp.kernels import adam, lookup, network, scatter
+
+    return Backend(
+        "triton",
+        torch.float16,
+        torch.int64,
+        1 << 21,
+        lookup.lookup,
+        scatter.scatter,
+        lookup.corners,
+        network.forward,
+        network.step,
+        adam.adam,
+    )
+
+
+@cache
+def cpu_backend() -> Backend:
+    from fasthp.ops.cpu import adam, grid, network
+
+    return Backend(
+        "numba",
+        torch.float32,
+        torch.float32,
+        1 << 17,
+        grid.lookup,
+        grid.scatter,
+        grid.corners,
+        network.forward,
+        network.step,
+        adam.adam,
+    )
+
+
+def backend_for(device: torch.device) -> Backend:
+    return cpu_backend() if resolve_device(device).type == "cpu" else triton_backend()
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    """Return the device named, or by default the GPU if there is one. Refuse one that the kernels cannot use."""
+    try:
+        device = torch.device(name if name is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}: use cpu, cuda or cuda:N") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise InputError(f"fasthp has no kernels for {device}: use cpu, cuda or cuda:N")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"there is no device {device}: torch sees {torch.cuda.device_count()} CUDA GPUs")
+    return _checked_gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@cache
+def _checked_gpu(index: int) -> torch.device:
+    if find_spec("triton") is None:
+        raise InputError("the GPU kernels need Triton: install it, or choose the device cpu")
+    if torch.cuda.get_device_capability(index) < OLDEST_CAPABILITY:
+        raise InputError(f"{torch.cuda.get_device_name(index)} is older than Ampere (sm_80): choose the device cpu")
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device) -> str:
+    return f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else torch.cuda.get_device_name(device)

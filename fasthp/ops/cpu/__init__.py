@@ -1,0 +1,1 @@
+"""The CPU twin of each kernel, with the same signature."""

@@ -1,0 +1,37 @@
+"""How the CPU kernels are compiled and called."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+# Fused multiply-adds only: the kernels test for NaN, which full fast-math would assume away.
+_OPTIONS = {"cache": True, "error_model": "numpy", "fastmath": {"contract"}}
+parallel = numba.njit(parallel=True, nogil=True, **_OPTIONS)
+serial = numba.njit(**_OPTIONS)
+inline = numba.njit(forceinline=True, **_OPTIONS)
+
+_one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
+
+
+def threads() -> int:
+    """Follow torch, so that `torch.set_num_threads` and OMP_NUM_THREADS govern the whole fit."""
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+def run(kernel: Callable[..., None], *arguments: Any) -> None:
+    """Call a parallel kernel, passing tensors as arrays that share their memory."""
+    with _one_at_a_time:
+        count = torch.get_num_threads()
+        numba.set_num_threads(threads())
+        kernel(*(argument.detach().numpy() if isinstance(argument, Tensor) else argument for argument in arguments))
+        if torch.get_num_threads() != count:  # the two may share one OpenMP runtime
+            torch.set_num_threads(count)
+
+
+def constant(count: int) -> tuple[int, ...]:
+    """Carry `count` in a type, as a tuple's length, so that Numba unrolls loops over it."""
+    return (0,) * count

@@ -1,0 +1,1 @@
+"""Geometry of grids on the sphere."""

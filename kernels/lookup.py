@@ -1,0 +1,113 @@
+"""Interpolation in every level of a pyramid, with no indices or weights in memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasthp.kernels import operands, tuning
+from fasthp.kernels.operands import Directions, Points, Stencils
+from fasthp.kernels.stencil import DIRECTIONS, UNSPECIALIZED, VALUE, geometry_arguments, locate, stencil
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def lookup_kernel(
+    table: tl.tensor,
+    features: tl.tensor,
+    sums: tl.tensor,
+    entries: tl.tensor,
+    edges: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    n: tl.tensor,
+    levels: tl.tensor,
+    bands: tl.tensor,
+    tile_bits: tl.tensor,
+    ring_count: tl.tensor,
+    nested_order: tl.tensor,
+    KIND: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    MODE: tl.constexpr,
+    FEATURES: tl.constexpr,
+    PADDED: tl.constexpr,
+    SUMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sample = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    band, position, longitude = locate(
+        tl.minimum(sample, n - 1), first, second, edges, bands, tile_bits, ring_count, nested_order, KIND
+    )
+    feature = tl.arange(0, PADDED)[None, :]
+    live = (sample < n)[:, None]
+    place = feature.to(tl.int64) * n + sample[:, None]
+    total = tl.zeros((BLOCK, PADDED), tl.float32)
+    level = 0
+    while level < levels:
+        rows, weights = stencil(entries + level * bands * 8, edges, band, position, longitude, WINDOWED, MODE)
+        value = tl.zeros((BLOCK, PADDED), tl.float32)
+        for corner in tl.static_range(4):
+            cells = table + rows[corner].to(tl.int64)[:, None] * FEATURES + feature
+            value += weights[corner][:, None] * tl.load(cells, mask=feature < FEATURES, other=0.0)
+        if features is not None:
+            tl.store(features + level * FEATURES * n.to(tl.int64) + place, value, mask=live & (feature < FEATURES))
+        total += value
+        level += 1
+    if sums is not None:
+        tl.store(sums + place, total, mask=live & (feature < SUMS))
+
+
+def lookup(
+    table: Tensor,
+    stencils: Stencils,
+    points: Points,
+    features: Tensor | None,
+    sums: Tensor | None = None,
+    mode: int = operands.VALUE,
+) -> None:
+    """Interpolate `table` [rows, F] into `features` [levels * F, n].
+
+    `sums` [C, n] gets each of the first C features, summed over the levels in float32.
+    """
+    launch = tuning.launches(table.device)["lookup"]
+    lookup_kernel[(triton.cdiv(points.size, launch.block),)](
+        table,
+        features,
+        sums,
+        **geometry_arguments(stencils, points),
+        MODE=mode,
+        FEATURES=table.shape[1],
+        PADDED=triton.next_power_of_2(table.shape[1]),
+        SUMS=0 if sums is None else len(sums),
+        **launch.options(),
+    )
+
+
+@triton.jit(do_not_specialize=["n", "bands"])
+def corners_kernel(
+    out_rows: tl.tensor,
+    out_weights: tl.tensor,
+    entries: tl.tensor,
+    edges: tl.tensor,
+    theta: tl.tensor,
+    phi: tl.tensor,
+    n: tl.tensor,
+    bands: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    sample = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    band, position, longitude = locate(tl.minimum(sample, n - 1), theta, phi, edges, bands, 0, 0, 0, DIRECTIONS)
+    rows, weights = stencil(entries, edges, band, position, longitude, False, VALUE)
+    for corner in tl.static_range(4):
+        tl.store(out_rows + corner * n.to(tl.int64) + sample, rows[corner], mask=sample < n)
+        tl.store(out_weights + corner * n.to(tl.int64) + sample, weights[corner], mask=sample < n)
+
+
+def corners(stencils: Stencils, points: Directions) -> tuple[Tensor, Tensor]:
+    """Return the rows (int64) and weights (float32) of the first level, each [4, n]."""
+    n, launch = points.size, tuning.launches(points.theta.device)["lookup"]
+    rows = points.theta.new_empty((4, n), dtype=torch.int64)
+    weights = points.theta.new_empty((4, n), dtype=torch.float32)
+    corners_kernel[(triton.cdiv(n, launch.block),)](
+        rows, weights, stencils.entries, stencils.edges, *points, n, stencils.entries.shape[1], **launch.options()
+    )
+    return rows, weights

@@ -1,0 +1,148 @@
+"""Networks of two narrow hidden layers, whose whole training step stays in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasthp.kernels import tuning
+from fasthp.kernels.layers import (
+    OUTPUT_LANES,
+    add_sums,
+    load_bias,
+    load_samples,
+    load_weights,
+    loss_arguments,
+    loss_gradient,
+    padded,
+    relu,
+    saturate,
+    store_samples,
+)
+from fasthp.kernels.operands import Gradients, Loss, Network
+
+
+def fits(network: Network) -> bool:
+    return network.depth == 2 and network.width <= 64 and network.inputs < 64
+
+
+@triton.jit
+def load_layer(
+    layer: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    column = tl.arange(0, COLUMNS)
+    return load_weights(layer, tl.arange(0, ROWS), column, INPUTS, OUTPUTS), load_bias(layer, column, INPUTS, OUTPUTS)
+
+
+@triton.jit
+def store_weights(layer: tl.tensor, weights: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr) -> None:
+    row, column = tl.arange(0, weights.shape[0])[:, None], tl.arange(0, weights.shape[1])[None, :]
+    tl.store(layer + row * OUTPUTS + column, weights, mask=(row < INPUTS) & (column < OUTPUTS))
+
+
+@triton.jit
+def store_layer(
+    layer: tl.tensor, weights: tl.tensor, bias: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> None:
+    store_weights(layer, weights, INPUTS, OUTPUTS)
+    store_weights(layer + INPUTS * OUTPUTS, bias[None, :], 1, OUTPUTS)
+
+
+@triton.jit
+def narrow_kernel(
+    weights: tl.tensor,
+    features: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    feature_gradients: tl.tensor,
+    partial_gradients: tl.tensor,
+    n: tl.tensor,
+    targets: tl.tensor,
+    sample_weights: tl.tensor,
+    scale: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write the outputs to `out` or, given targets, their gradients and all the others."""
+    SECOND: tl.constexpr = (INPUTS + 1) * WIDTH
+    THIRD: tl.constexpr = SECOND + (WIDTH + 1) * WIDTH
+    # A spare input lane holds 1, which makes the first bias an ordinary row of weights.
+    lane = tl.arange(0, INPUT_LANES)
+    w1 = load_weights(weights, lane, tl.arange(0, LANES), INPUTS + 1, WIDTH)
+    w2, b2 = load_layer(weights + SECOND, WIDTH, WIDTH, LANES, LANES)
+    w3, b3 = load_layer(weights + THIRD, WIDTH, OUTPUTS, LANES, OUTPUT_LANES)
+    dw1 = tl.zeros((LANES, INPUT_LANES), tl.float32)
+    dw2, db2 = tl.zeros((LANES, LANES), tl.float32), tl.zeros((LANES, 16), tl.float32)
+    dw3, db3 = tl.zeros((LANES, OUTPUT_LANES), tl.float32), tl.zeros((BLOCK, OUTPUT_LANES), tl.float32)
+    ones = tl.full((BLOCK, 16), 1.0, tl.float16)  # bias gradients are sums over samples: a product does them best
+
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    while start < n:
+        sample = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
+        x = load_samples(features, sample, n, INPUTS, INPUT_LANES) + (lane == INPUTS).to(tl.float16)[None, :]
+        h1 = relu(tl.dot(x, w1))
+        h2 = relu(tl.dot(h1, w2) + b2)
+        y = add_sums(tl.dot(h2, w3) + b3, sums, sample, n, OUTPUTS)
+        if targets is None:
+            store_samples(out, sample, n, y, OUTPUTS)
+        else:
+            dy = loss_gradient(y, targets, sample_weights, scale, sample, n, OUTPUTS, GROUP)
+            store_samples(out, sample, n, dy, OUTPUTS)
+            db3 += dy
+            d3 = saturate(dy)
+            dw3 = tl.dot(tl.trans(h2), d3, dw3)
+            d2 = tl.where(h2 > 0, tl.dot(d3, tl.trans(w3)), 0.0).to(tl.float16)
+            dw2, db2 = tl.dot(tl.trans(h1), d2, dw2), tl.dot(tl.trans(d2), ones, db2)
+            d1 = tl.where(h1 > 0, tl.dot(d2, tl.trans(w2)), 0.0).to(tl.float16)
+            dw1 = tl.dot(tl.trans(d1), x, dw1)
+            store_samples(feature_gradients, sample, n, tl.dot(d1, tl.trans(w1)).to(tl.float16), INPUTS)
+        start += tl.num_programs(0) * BLOCK
+
+    if targets is not None:
+        own = partial_gradients + tl.program_id(0) * (THIRD + (WIDTH + 1) * OUTPUTS)
+        store_weights(own, tl.trans(dw1), INPUTS + 1, WIDTH)
+        store_layer(own + SECOND, dw2, tl.max(db2, 1), WIDTH, WIDTH)
+        store_layer(own + THIRD, dw3, tl.sum(db3, 0), WIDTH, OUTPUTS)
+
+
+def _run(
+    network: Network, weights: Tensor, features: Tensor, sums: Tensor | None, loss: Loss | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    n, device = features.shape[1], features.device
+    launch = tuning.launches(device)["narrow_forward" if loss is None else "narrow_step"]
+    programs = min(triton.cdiv(n, launch.block), launch.waves * tuning.card(device).multiprocessors)
+    out = weights.new_empty((network.outputs, n))
+    feature_gradients = None if loss is None else torch.empty_like(features)
+    partial_gradients = None if loss is None else weights.new_empty((programs, len(weights)))
+    narrow_kernel[(programs,)](
+        weights,
+        features,
+        sums,
+        out,
+        feature_gradients,
+        partial_gradients,
+        n,
+        **loss_arguments(loss),
+        INPUTS=network.inputs,
+        WIDTH=network.width,
+        OUTPUTS=network.outputs,
+        INPUT_LANES=padded(network.inputs + 1),
+        LANES=padded(network.width),
+        **launch.options(),
+    )
+    return out, feature_gradients, partial_gradients
+
+
+def forward(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None) -> Tensor:
+    return _run(network, weights, features, sums, None)[0]
+
+
+def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None, loss: Loss) -> Gradients:
+    outputs, feature_gradients, partial_gradients = _run(network, weights, features, sums, loss)
+    assert feature_gradients is not None and partial_gradients is not None
+    return Gradients(outputs, feature_gradients, partial_gradients.sum(0))

@@ -1,0 +1,119 @@
+"""Compile the kernels for a card that need not be present, and print what each one uses."""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fasthp.kernels import tuning
+from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, Adam, AdamState, Directions, Loss, Network
+from fasthp.ops.backend import triton_backend
+from fasthp.ops.pyramid import Pyramid
+from fasthp.sphere.rings import healpix_rings
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes that one block may ask for
+DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
+LARGEST = [Network(63, 64, 2, 16), Network(224, 256, 3, 16)]  # of the narrow and of the wide kernels
+N = 4096
+
+
+@contextmanager
+def compiling_for(capability: int) -> Iterator[list[Any]]:
+    """Make every launch compile its kernel and stop there. Yields the list of what was compiled."""
+    driver = mock.Mock(**{"get_current_device.return_value": capability})
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    compiled: list[Any] = []
+    launch = JITFunction.run
+
+    def compile_only(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
+        binary = launch(kernel, *arguments, warmup=True, **options)
+        if binary not in compiled:
+            compiled.append(binary)
+
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(tuning, "card", return_value=tuning.Card(capability, 132)),
+    ):
+        yield compiled
+
+
+def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
+    backend, pyramid = triton_backend(), Pyramid([healpix_rings(1)], torch.device("cpu"))
+    table, touched = torch.empty(16, width), torch.empty(2, dtype=torch.int8)
+    features, sums, tiles = torch.empty(width, N).half(), torch.empty(1, N), torch.zeros(N // 256, dtype=torch.int64)
+    stencils, nested = pyramid.stencils, pyramid.pixels(64, tiles, 256, nest=True)
+    backend.lookup(table, stencils, nested, features, sums)
+    backend.scatter(table, stencils, nested, features, sums, touched)
+    backend.adam(AdamState(table, table, table, None, touched), Adam(1), sums)
+    if not every_variant:
+        return
+    directions = Directions(*torch.empty(2, N, dtype=torch.float64))
+    for points in directions, pyramid.pixels(48, tiles, 256, nest=False):
+        backend.lookup(table, stencils._replace(windowed=True), points, features.float())
+        backend.scatter(table, stencils._replace(windowed=True), points, features.float())
+    for mode in ALONG_THETA, ALONG_PHI:
+        backend.lookup(table, stencils, directions, features.float(), mode=mode)
+    backend.corners(stencils, directions)
+    backend.lookup(table, stencils, nested, None, sums)
+    backend.scatter(table.long(), stencils, nested, None, sums)
+    backend.adam(AdamState(table, table.long(), table, table, touched), Adam(1), sums)
+    backend.adam(AdamState(table, table, table, table, None), Adam(1), sums)
+
+
+def launch_network_kernels(network: Network, *, grouped: bool) -> None:
+    weights, features = torch.empty(network.offsets[-1]), torch.empty(network.inputs, N).half()
+    sums = torch.empty(network.outputs, N)
+    triton_backend().forward(network, weights, features, sums)
+    triton_backend().step(network, weights, features, sums, Loss(sums, sums[0], 4) if grouped else Loss(sums))
+
+
+def resources(kernel: Any) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    counts, ptx = dict(re.findall(r"(REG|STACK):(\d+)", usage)), kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "registers": int(counts["REG"]),
+        "spilled": int(counts["STACK"]),
+        "shared": kernel.metadata.shared,
+        "wgmma": ptx.count("wgmma.mma_async"),
+        "mma": ptx.count("mma.sync"),
+        "vector_loads": len(re.findall(r"ld\.global\S*\.v[248]|cp\.async\.c", ptx)),
+        "vector_atomics": len(re.findall(r"(?:atom|red)\.global\S*\.v[248]", ptx)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--capability", type=int, choices=SHARED_MEMORY, default=90)
+    parser.add_argument("--all", action="store_true", help="every variant and the largest shapes, beside the defaults")
+    arguments = parser.parse_args()
+    with compiling_for(arguments.capability) as compiled:
+        launch_grid_kernels(2, every_variant=arguments.all)
+        for network in DEFAULT, PAPER:
+            launch_network_kernels(network, grouped=False)
+        if arguments.all:
+            for width in 1, 3, 16:
+                launch_grid_kernels(width, every_variant=False)
+            for network in LARGEST:
+                launch_network_kernels(network, grouped=True)
+    for kernel in compiled:
+        print(json.dumps(resources(kernel)))
+
+
+if __name__ == "__main__":
+    main()
