@@ -33,4 +33,5 @@ def frame(cards: Cards) -> str | None:
 def _is_descriptive(key: str, value: str | float) -> bool:
     if key == "OBJECT":  # healpy keeps the layout here, others the name of what was observed
         return value not in ("FULLSKY", "PARTIAL")
-    return not _LAYOUT_KEY.fullmatch(key) and (isinstance(value, str) or math.isfinite(value))
+    writable = "=" not in key and (isinstance(value, str) or math.isfinite(value))
+    return writable and not _LAYOUT_KEY.fullmatch(key)

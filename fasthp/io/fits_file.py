@@ -25,6 +25,8 @@ from fasthp.io.table import Table
 SLAB_BYTES = 16 << 20  # the most that one thread reads at once
 HELD_BYTES = 512 << 20  # columns that need reordering are held in memory up to this size
 
+_per_thread = threading.local()
+
 
 @dataclass(frozen=True)
 class FitsColumn:
@@ -69,7 +71,6 @@ class FitsTable(Table):
 
     def __init__(self, file: FitsFile, hdu: Hdu, columns: Sequence[FitsColumn]) -> None:
         self._file, self._hdu, self._columns, self._repeat = file, hdu, columns, columns[0].repeat
-        self._per_thread = threading.local()
         super().__init__(hdu.rows * self._repeat)
 
     def span(self, start: int, stop: int) -> list[np.ndarray]:
@@ -99,9 +100,9 @@ class FitsTable(Table):
 
     def _read_rows(self, first: int, count: int) -> list[np.ndarray]:
         """Return views [count, repeat] of a buffer that this thread's next call reuses."""
-        if not hasattr(self._per_thread, "slab"):
-            self._per_thread.slab = np.empty(SLAB_BYTES, np.uint8)
-        slab = self._per_thread.slab[: count * self._hdu.row_bytes]
+        if not hasattr(_per_thread, "slab"):
+            _per_thread.slab = np.empty(SLAB_BYTES, np.uint8)
+        slab = _per_thread.slab[: count * self._hdu.row_bytes]
         if os.preadv(self._file.descriptor, [slab], self._hdu.start + first * self._hdu.row_bytes) != len(slab):
             raise InputError("the FITS file was truncated while it was being read")
         return self._views(slab, 0, count)
@@ -141,6 +142,8 @@ def _parse_headers(stream: IO[bytes]) -> list[Hdu]:
         try:
             with fits.open(stream, memmap=False, disable_image_compression=True) as opened:
                 for hdu in opened:
+                    if hdu.size < 0:  # astropy would step backwards, and read the same headers for ever
+                        raise ValueError("it gives a negative size")
                     cards = _readable_cards(hdu.header)
                     columns = _numeric_columns(hdu, cards) if isinstance(hdu, fits.BinTableHDU) else ()
                     hdus.append(Hdu(len(hdus), cards, hdu.fileinfo()["datLoc"], columns))

@@ -78,16 +78,18 @@ def _records(row_type: np.dtype, pixels: np.ndarray | None, values: np.ndarray) 
 
 def _headers(info: MapInfo, row_type: np.dtype, rows: int) -> bytes:
     labels = [("PIXEL", "")] * info.partial + [(column.name, column.unit) for column in info.columns]
-    with warnings.catch_warnings(action="ignore"):  # astropy frowns on hyphens in names
-        columns = [
-            fits.Column(_ascii(name), _FORMATS[row_type[place].str[1:]], _ascii(unit))
-            for place, (name, unit) in enumerate(labels)
-        ]
-        header = fits.BinTableHDU.from_columns(columns).header
-        header.update(_layout_cards(info), NAXIS2=rows)
-        for key, value in descriptive(info.cards).items():
-            keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
-            header[keyword] = _ascii(value) if isinstance(value, str) else value
+    header = fits.BinTableHDU().header
+    header.update(NAXIS1=row_type.itemsize, NAXIS2=rows, TFIELDS=len(labels))
+    for number, (name, unit) in enumerate(labels, 1):
+        header[f"TTYPE{number}"] = _ascii(name)
+        header[f"TFORM{number}"] = _FORMATS[row_type[number - 1].str[1:]]
+        if unit:
+            header[f"TUNIT{number}"] = _ascii(unit)
+    header.update(_layout_cards(info))
+    for key, value in descriptive(info.cards).items():
+        keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
+        header[keyword] = _ascii(value) if isinstance(value, str) else value
+    with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
         return (fits.PrimaryHDU().header.tostring() + header.tostring()).encode("ascii")
 
 

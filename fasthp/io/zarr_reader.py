@@ -98,7 +98,8 @@ class ZarrMap(StoredMap):
         return maps
 
     def _index(self) -> zarr.Array | None:
-        return next((array for array in self._arrays.values() if _is_index(array)), None)
+        # Beside a `cell_ids`, a `cell` may only count the entries.
+        return max(filter(_is_index, self._arrays.values()), key=lambda array: array.basename != "cell", default=None)
 
     def _nside(self, length: int) -> int:
         for key in ("healpix_nside", "nside"):
