@@ -1,3 +1,33 @@
 """Fast neural fields on the sphere."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fasthp.errors import InputError
+
+if TYPE_CHECKING:
+    from fasthp.api import fit_field
+    from fasthp.field import Field, load_field
+    from fasthp.models.healpix_grid import HealpixGrid, get_interp_weights
+
 __version__ = "0.1.0"
+__all__ = ["Field", "HealpixGrid", "InputError", "fit_field", "get_interp_weights", "load_field"]
+
+# Imported on first use, so that a command's --help does not wait for torch.
+_HOMES = {
+    "fit_field": "api",
+    "Field": "field",
+    "load_field": "field",
+    "HealpixGrid": "models.healpix_grid",
+    "get_interp_weights": "models.healpix_grid",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fasthp' has no attribute {name!r}")
+    return getattr(import_module(f"fasthp.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from fasthp.errors import InputError
+from fasthp.errors import InputError, Stopped
 
 
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors take one line."""
 
     def __init__(self, command: str, description: str | None) -> None:
-        super().__init__(prog=f"fasthp {command}", description=description, allow_abbrev=False)
+        super().__init__(prog=f"fasthp {command}".strip(), description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
@@ -39,5 +39,7 @@ class Parser(argparse.ArgumentParser):
             command(arguments)
         except (InputError, OSError) as error:
             self.error(str(error))
+        except Stopped as stop:
+            self.exit(128 + stop.signal_number, f"{self.prog}: {stop}\n")
         except KeyboardInterrupt:
             sys.exit(130)

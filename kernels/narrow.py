@@ -22,10 +22,6 @@ from fasthp.kernels.layers import (
 from fasthp.kernels.operands import Gradients, Loss, Network
 
 
-def fits(network: Network) -> bool:
-    return network.depth == 2 and network.width <= 64 and network.inputs < 64
-
-
 @triton.jit
 def load_layer(
     layer: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr

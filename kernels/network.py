@@ -8,9 +8,9 @@ from fasthp.kernels.operands import Gradients, Loss, Network
 
 def forward(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None) -> Tensor:
     """Return the outputs [outputs, n] for float16 `features` [inputs, n], with `sums` [outputs, n] added."""
-    return (narrow if narrow.fits(network) else wide).forward(network, weights, features, sums)
+    return (narrow if network.narrow else wide).forward(network, weights, features, sums)
 
 
 def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None, loss: Loss) -> Gradients:
     """Return the gradients of `loss` at the outputs that `forward` gives."""
-    return (narrow if narrow.fits(network) else wide).step(network, weights, features, sums, loss)
+    return (narrow if network.narrow else wide).step(network, weights, features, sums, loss)

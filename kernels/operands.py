@@ -76,6 +76,11 @@ class Network(NamedTuple):
     outputs: int
 
     @property
+    def narrow(self) -> bool:
+        """Whether a GPU holds its whole training step in registers."""
+        return self.depth == 2 and self.width <= 64 and self.inputs < 64
+
+    @property
     def shapes(self) -> list[tuple[int, int]]:
         return [(a + 1, b) for a, b in pairwise([self.inputs, *[self.width] * self.depth, self.outputs])]
 

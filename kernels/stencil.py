@@ -152,7 +152,7 @@ def stencil(
     WINDOWED: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tuple:
-    """Return one level's four rows and four weights in healpy's order: north-west, north-east, south-west, south-east."""
+    """Return one level's four rows and four weights in healpy's order: north before south, west before east."""
     entry = level_entries + band * 8
     row0, row1, share0, share1, north_pole, north_stored, a = ring_cells(entry, longitude, WINDOWED, MODE)
     row2, row3, share2, share3, south_pole, south_stored, b = ring_cells(entry + 4, longitude, WINDOWED, MODE)

@@ -21,7 +21,6 @@ from fasthp.ops.backend import triton_backend
 from fasthp.ops.pyramid import Pyramid
 from fasthp.sphere.rings import healpix_rings
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes that one block may ask for
 DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
 LARGEST = [Network(63, 64, 2, 16), Network(224, 256, 3, 16)]  # of the narrow and of the wide kernels
 N = 4096
@@ -99,7 +98,7 @@ def resources(kernel: Any) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capability", type=int, choices=SHARED_MEMORY, default=90)
+    parser.add_argument("--capability", type=int, choices=[80, 86, 89, 90], default=90)
     parser.add_argument("--all", action="store_true", help="every variant and the largest shapes, beside the defaults")
     arguments = parser.parse_args()
     with compiling_for(arguments.capability) as compiled:

@@ -33,3 +33,20 @@ def each_backend(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def sky():
+    """A NESTED map at Nside 32."""
+    from fasthp.jobs.demo import simulate_sky
+
+    values = simulate_sky(32, 0)
+    values.flags.writeable = False
+    return values

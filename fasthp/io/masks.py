@@ -18,9 +18,9 @@ class MaskedMap(Source):
     """`source` where the first column of `mask` is above zero and not missing."""
 
     def __init__(self, source: Source, mask: Source) -> None:
-        _check_frames(source.info, mask.info)
+        check_same_frame(source.info, mask.info, "the mask")
         self.info, self.tiles, self.notes = source.info, source.tiles, source.notes
-        self._source, self._mask = source, mask
+        self._source, self._mask, self.held_bytes = source, mask, source.held_bytes + mask.held_bytes
         aligned = mask.info.nside == self.info.nside and np.array_equal(mask.tiles, self.tiles)
         self._kept = None if aligned else _resample(mask, self.info)
         if mask.info.nside != self.info.nside:
@@ -38,10 +38,10 @@ class MaskedMap(Source):
         return self._kept.take(parents, mode="clip").reshape(-1, TILE)
 
 
-def _check_frames(info: MapInfo, mask: MapInfo) -> None:
-    ours, theirs = frame(info.cards), frame(mask.cards)
+def check_same_frame(info: MapInfo, other: MapInfo, name: str) -> None:
+    ours, theirs = frame(info.cards), frame(other.cards)
     if ours and theirs and ours != theirs:
-        raise InputError(f"the map is in {ours} coordinates and the mask in {theirs}: rotate the mask (healpy.Rotator)")
+        raise InputError(f"the map is in {ours} coordinates and {name} in {theirs}: rotate {name} (healpy.Rotator)")
 
 
 def _resample(mask: Source, info: MapInfo) -> np.ndarray:

@@ -111,6 +111,7 @@ class Source(ABC):
     info: MapInfo
     tiles: np.ndarray  # [tiles] int64, increasing: the tiles that the map lists any pixel of
     notes: tuple[str, ...] = ()  # what the user should be told of how the map is read
+    held_bytes = 0  # the memory that reading takes for good, where a map cannot be read in pieces
 
     @abstractmethod
     def read(self, start: int, stop: int) -> np.ndarray:

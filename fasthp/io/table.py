@@ -58,6 +58,8 @@ class TableMap(Source):
             self._pixels, self._entries = self._sort(pixels)
             tiles = self._pixels // TILE
             self.tiles = tiles[np.diff(tiles, prepend=-1) > 0]
+        if self._entries is not None or (pixels is None and self._reordered):
+            self.held_bytes = table.length * len(codings) * self._dtype.itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray:
         tiles = self.tiles[start:stop]

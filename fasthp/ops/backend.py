@@ -1,6 +1,7 @@
 """The choice between the Triton kernels and their CPU twins. It follows the device and never falls back."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -96,3 +97,8 @@ def _checked_gpu(index: int) -> torch.device:
 
 def describe_device(device: torch.device) -> str:
     return f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else torch.cuda.get_device_name(device)
+
+
+def running_on(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` current, because Triton launches there wherever its tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -14,7 +14,7 @@ def forward(network: Network, weights: Tensor, features: Tensor, sums: Tensor | 
     layers = network.layers(weights)
     outputs = weights.new_empty((network.outputs, features.shape[1]))
     for piece in _pieces(network, features.shape[1]):
-        outputs[:, piece] = _activations(layers, features[:, piece].T)[-1].T
+        outputs[:, piece] = activations(layers, features[:, piece].T)[-1].T
     return outputs if sums is None else outputs.add_(sums)
 
 
@@ -24,17 +24,17 @@ def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | Non
     layer_gradients = network.layers(gradients.weights)
     wanted = loss.targets if sums is None else loss.targets - sums
     for piece in _pieces(network, features.shape[1]):
-        *activations, outputs = _activations(layers, features[:, piece].T.to(TRAINING_DTYPE))
+        *inputs, outputs = activations(layers, features[:, piece].T.to(TRAINING_DTYPE))
         errors = _group_mean(outputs.T - wanted[:, piece], loss.group).mul_(loss.scale)
         if loss.weights is not None:
             errors *= _group_mean(loss.weights[None, piece], loss.group)
         gradients.outputs[:, piece] = errors.nan_to_num_(0.0)
         delta = errors.T.to(TRAINING_DTYPE)
         for index in reversed(range(len(layers))):
-            layer_gradients[index][:-1] += activations[index].T @ delta
+            layer_gradients[index][:-1] += inputs[index].T @ delta
             layer_gradients[index][-1] += delta.sum(0)
             if index:
-                delta = torch.ops.aten.threshold_backward(delta @ layers[index][:-1].T, activations[index], 0)
+                delta = torch.ops.aten.threshold_backward(delta @ layers[index][:-1].T, inputs[index], 0)
         gradients.features[:, piece] = layers[0][:-1] @ delta.T
     return gradients
 
@@ -44,7 +44,7 @@ def _pieces(network: Network, n: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n, size)]
 
 
-def _activations(layers: list[Tensor], inputs: Tensor) -> list[Tensor]:
+def activations(layers: list[Tensor], inputs: Tensor) -> list[Tensor]:
     """Return the input of every layer, then the outputs: each [samples, units]."""
     values = [inputs]
     for layer in layers[:-1]:

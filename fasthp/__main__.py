@@ -1,0 +1,28 @@
+"""`fasthp COMMAND ...` runs `python -m fasthp.COMMAND ...`."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module
+
+from fasthp import __version__
+from fasthp.cli import Parser
+
+COMMANDS = {
+    "fit": "fit a field to a map",
+    "render": "write a model's map as FITS, Zarr or PNG",
+    "info": "describe a map or a model",
+    "convert": "convert a FITS map to a Zarr store",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("", "Fast neural fields on the sphere.")
+    parser.add_argument("--version", action="version", version=f"fasthp {__version__}")
+    parser.add_argument("command", choices=COMMANDS, help="; ".join(f"{name}: {job}" for name, job in COMMANDS.items()))
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `fasthp COMMAND --help`")
+    chosen = parser.parse_args(argv)
+    import_module(f"fasthp.{chosen.command}").main(chosen.arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Errors of a model, and the classical methods that it must beat."""

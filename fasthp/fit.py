@@ -1,0 +1,59 @@
+"""Fit a neural field to a HEALPix map, and save it as a safetensors model."""
+
+import argparse
+from collections.abc import Sequence
+
+from fasthp.cli import Parser
+from fasthp.errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("fit", __doc__)
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="FITS files or Zarr stores, for one model each")
+    parser.add_argument("--demo", action="store_true", help="simulate a small sky, fit it and draw the result")
+    parser.add_output("the model (default: INPUT's stem); a folder for several; the demo's picture", required=False)
+    parser.add_argument("--json", metavar="FILE", help="write the run's summary here")
+    parser.add_map_choices("the first")
+    parser.add_argument("--mask", metavar="NAME|FILE", help="a column or a map: use the pixels where it is above zero")
+    parser.add_argument("--holdout", type=float, metavar="F", help="keep this random share out, and score on it")
+
+    model = parser.add_argument_group("the model").add_argument
+    model("--model", metavar="healpix", help="the encoding")
+    model("--preset", metavar="paper", help="the HNeR-S paper's 4 x 256 network, trained on random pixels")
+    model("--nside-grid", type=int, metavar="N", help="the finest grid (default: the map's Nside, up to 2048)")
+    model("--levels", type=int, metavar="L", help="keep only the finest L grids (default: all, from Nside 1)")
+    model("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one more than the fields)")
+    model("--width", type=int, metavar="W", help="units in a hidden layer, up to 256 (default: 64)")
+    model("--depth", type=int, metavar="N", help="hidden layers (default: 2)")
+
+    training = parser.add_argument_group("training").add_argument
+    training("--epochs", type=int, metavar="E", help="passes over the pixels (default: until the error stops falling)")
+    training("--lr", type=float, metavar="R", help="the learning rate")
+    training("--batch-size", type=int, metavar="B", help="pixels a step, on each rank")
+    training("--seed", type=int, metavar="S", help="for the start, the batches and the held-out pixels")
+    training("--deterministic", action="store_true", help="give the same model, bit for bit, for the same seed")
+
+    running = parser.add_argument_group("running").add_argument
+    running("--device", metavar="cpu|cuda[:N]", help="default: the GPU if there is one")
+    running("--max-memory", metavar="SIZE", help="host memory to stay under, such as 2GB (default: what is free)")
+    running("--stream", action="store_true", help="stream even a map that would fit on the device")
+    running("--resume", action="store_true", help="go on from the last checkpoint of the same output")
+    running("--checkpoint-every", type=float, metavar="SECONDS", help="time between checkpoints (default: 300)")
+    parser.run(_fit, argv)
+
+
+def _fit(arguments: argparse.Namespace) -> None:
+    if arguments.demo == bool(arguments.inputs):
+        raise InputError("give the maps to fit, or --demo alone")
+    if arguments.demo:
+        from fasthp.jobs.demo import run_demo
+
+        run_demo(arguments)
+    else:
+        from fasthp.jobs.fit_files import fit_files
+
+        fit_files(arguments)
+
+
+if __name__ == "__main__":
+    main()

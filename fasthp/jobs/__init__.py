@@ -1,0 +1,1 @@
+"""The work behind `fasthp fit`: files, ranks and the demo."""

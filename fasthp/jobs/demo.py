@@ -1,0 +1,53 @@
+"""The demo: simulate a small sky, fit it and draw the result."""
+
+import argparse
+from dataclasses import asdict, replace
+
+import healpy
+import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.io.inputs import array_map
+from fasthp.io.outputs import atomic_output, check_output
+from fasthp.io.picture import write_panels
+from fasthp.io.source import Column, Source
+from fasthp.jobs.flags import fit_settings, run_options, write_json
+from fasthp.training.fitting import fit_source
+
+NSIDE = 128
+PICTURE = "fasthp_demo.png"
+
+
+def simulate_sky(nside: int, seed: int) -> np.ndarray:
+    """Return a NESTED float32 Gaussian sky of 100 uK, with power on all scales and a beam of two pixels."""
+    lmax = 2 * nside
+    degree, order = healpy.Alm.getlm(lmax)
+    real, imaginary = np.random.default_rng(seed).standard_normal((2, len(degree)))
+    beam = healpy.gauss_beam(2 * healpy.nside2resol(nside), lmax)
+    sky = healpy.alm2map((real + 1j * imaginary * (order > 0)) * (degree > 1) * beam[degree] / (degree + 5), nside)
+    return healpy.reorder(100 * sky / sky.std(), r2n=True).astype(np.float32)
+
+
+def run_demo(arguments: argparse.Namespace) -> None:
+    picture, settings = arguments.output or PICTURE, fit_settings(arguments, nside_grid=NSIDE // 2)
+    if not picture.lower().endswith(".png"):
+        raise InputError(f"the demo writes a picture, so its output must end in .png, unlike {picture}")
+    for path in filter(None, (picture, arguments.json)):
+        check_output(path, overwrite=arguments.overwrite)
+    print(f"fitting a simulated sky (Nside {NSIDE})", flush=True)
+    sky = simulate_sky(NSIDE, settings.seed)
+    field = fit_source(_in_microkelvin(sky), settings, run_options(arguments, arguments.device))
+    fitted = field.render()
+    panels = {"simulated sky": sky, "fitted field": fitted, "difference": fitted - sky}
+    with atomic_output(picture) as temporary:
+        write_panels([(title, _in_microkelvin(values)) for title, values in panels.items()], temporary)
+    assert field.summary is not None
+    if arguments.json:
+        write_json(asdict(field.summary), arguments.json)
+    print(*field.summary.lines(), f"wrote {picture}", sep="\n")
+
+
+def _in_microkelvin(values: np.ndarray) -> Source:
+    source = array_map(values, nest=True)
+    source.info = replace(source.info, columns=(Column("temperature", "uK"),))
+    return source

@@ -1,0 +1,1 @@
+"""Encodings, networks and the model file."""

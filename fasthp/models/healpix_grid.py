@@ -1,0 +1,83 @@
+"""The HEALPix pyramid for users' own PyTorch models."""
+
+from functools import lru_cache
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from fasthp.errors import InputError, require_integer
+from fasthp.io.source import MAX_NSIDE, check_nside
+from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
+from fasthp.models.architecture import level_nsides
+from fasthp.models.model import INITIAL_SPREAD
+from fasthp.ops.autograd import interpolate
+from fasthp.ops.backend import backend_for, running_on
+from fasthp.ops.directions import as_angles, check_colatitude
+from fasthp.ops.pyramid import Pyramid
+from fasthp.sphere.healpix import ring2nest
+from fasthp.sphere.rings import healpix_rings
+
+
+class HealpixGrid(nn.Module):
+    """Learned features on HEALPix grids of Nside 1, 2, 4, ..., `nside`, or on the finest `levels` of them.
+
+    Called with colatitude and longitude in radians, [...], it returns [..., levels * features]: each
+    level's 4-point interpolation, coarse to fine. `table` holds the levels in that order, each in RING order.
+    """
+
+    entries: Tensor
+    edge_bits: Tensor
+
+    def __init__(self, nside: int, features: int = 2, levels: int | None = None) -> None:
+        super().__init__()
+        require_integer("the number of features", features, 1, MAX_FEATURES)
+        self.nsides, self.features = level_nsides(nside, levels), features
+        pyramid = Pyramid([healpix_rings(nside) for nside in self.nsides], torch.get_default_device())
+        self.table = nn.Parameter(torch.empty(pyramid.rows, features).uniform_(-INITIAL_SPREAD, INITIAL_SPREAD))
+        self._level_cells = pyramid.stencils.level_cells
+        self.register_buffer("entries", pyramid.stencils.entries, persistent=False)
+        # Held as integers, which `.half()` and `.float()` leave alone.
+        self.register_buffer("edge_bits", pyramid.stencils.edges.view(torch.int64), persistent=False)
+
+    @property
+    def out_features(self) -> int:
+        return len(self.nsides) * self.features
+
+    def forward(self, theta: Tensor, phi: Tensor) -> Tensor:
+        theta, phi = as_angles(theta, phi, self.table.device)
+        stencils = Stencils(self.entries, self.edge_bits.view(torch.float64), self._level_cells, False)
+        features = interpolate(self.table, stencils, theta.flatten(), phi.flatten())
+        return features.T.contiguous().to(self.table.dtype).view(*theta.shape, self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"nside={self.nsides[-1]}, features={self.features}, levels={len(self.nsides)}"
+
+
+def get_interp_weights(
+    nside: int, theta: ArrayLike | Tensor, phi: ArrayLike | Tensor, nest: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Return the four pixels (int64) and weights around each direction, [4, ...], as healpy's function does.
+
+    The weights are good to 1e-7, have the dtype of `theta`, and are not differentiable.
+    """
+    require_integer("Nside", nside, 1, MAX_NSIDE)
+    check_nside(nside, nest=nest)
+    devices = {angle.device for angle in (theta, phi) if isinstance(angle, Tensor)} or {torch.device("cpu")}
+    if len(devices) > 1:
+        raise InputError("theta and phi are on different devices")
+    (device,) = devices
+    dtype = theta.dtype if isinstance(theta, Tensor) and theta.is_floating_point() else torch.float64
+    theta, phi = as_angles(theta, phi, device)
+    check_colatitude(theta)
+    with running_on(device):
+        points = Directions(theta.flatten().contiguous(), phi.flatten().contiguous())
+        pixels, weights = backend_for(device).corners(_single_level(int(nside), device), points)
+    if nest:
+        pixels = ring2nest(int(nside), pixels)
+    return pixels.view(4, *theta.shape), weights.to(dtype).view(4, *theta.shape)
+
+
+@lru_cache(maxsize=16)
+def _single_level(nside: int, device: torch.device) -> Stencils:
+    return Pyramid([healpix_rings(nside)], device).stencils

@@ -1,0 +1,120 @@
+"""Whether a fit can hold its map whole, and if not, how much of it at a time."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from fasthp.errors import InputError
+from fasthp.io.inputs import format_size
+from fasthp.io.source import BLOCK_TILES, TILE, Source
+from fasthp.models.architecture import Architecture
+from fasthp.training.recipe import largest_batch
+from fasthp.training.settings import FitSettings
+from fasthp.training.survey import overview_factor
+
+BLOCK = BLOCK_TILES * TILE
+WINDOW_BLOCKS = 32  # 8 M pixels from all over the sphere: enough to shuffle, and quick to arrive
+FEWEST_WINDOW_BLOCKS = 4
+MOST_THREADS = 16
+RUNTIME = 300_000_000  # compilers, libraries loaded later, and what the allocator holds back
+READING = 100  # bytes that a thread needs for each pixel of the block that it decodes and surveys
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    windows: int  # 1 keeps the map on the device
+    threads: int
+    keep_blocks: bool  # from the survey, which saves reading the map twice
+
+
+class KeptBlocks(Source):
+    """Reads each block of a map once."""
+
+    def __init__(self, source: Source) -> None:
+        self.info, self.tiles, self._read = source.info, source.tiles, cache(source.read)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._read(start, stop).copy()
+
+
+def parse_size(size: str | int | float) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
+    if match is None:
+        raise InputError(f"cannot read the size {size!r}: write it like 2GB, 1.5GiB or 800MB")
+    return int(float(match[1]) * UNITS[match[2]])
+
+
+def plan_memory(
+    source: Source,
+    architecture: Architecture,
+    settings: FitSettings,
+    device: torch.device,
+    limit: int | None,
+    *,
+    stream: bool,
+    ranks: int = 1,
+) -> MemoryPlan:
+    """Plan for a process that holds at most `limit` bytes of host memory, or by default what is free.
+
+    A fit that cannot work is refused here, before anything large exists.
+    """
+    columns, pixels, on_gpu = architecture.outputs, len(source.tiles) * TILE, device.type == "cuda"
+    stored, table = columns * source.info.read_dtype.itemsize, 4 * architecture.rows * architecture.features
+    threads = min(torch.get_num_threads(), MOST_THREADS)
+    overview = pixels // overview_factor(source.info, architecture)
+    on_device = _training_bytes(architecture, settings, device, pixels) + (2 * table if ranks > 1 else 0)
+    on_device = max(on_device, table + 12 * columns * architecture.rows + 4 * columns * overview)
+    on_host = RUNTIME + source.held_bytes + threads * BLOCK * READING + max(overview * (stored + 4 * columns), table)
+
+    in_use = psutil.Process().memory_info().rss
+    host_room = (_free_memory() if limit is None else limit - in_use) - on_host
+    room = (torch.cuda.mem_get_info(device)[0] * 0.9 if on_gpu else host_room) - on_device
+    share = -(-pixels // ranks)
+    whole, block = 4 * columns * share, 4 * columns * BLOCK
+    least = min(whole, 2 * FEWEST_WINDOW_BLOCKS * block)
+    if on_gpu and room < least:
+        needed = format_size(on_device + least)
+        raise InputError(f"this fit needs {needed} of free GPU memory: lower --nside-grid or --batch-size")
+    if host_room < 0 or room < least:
+        needed = format_size(in_use + on_host + (0 if on_gpu else on_device + least))
+        remedy = "it is more than is free" if limit is None else "raise --max-memory"
+        hint = ", or convert the input to Zarr, which streams" if source.held_bytes > table else ""
+        raise InputError(f"this fit needs {needed} of memory: {remedy}; or lower --nside-grid{hint}")
+
+    if whole <= room and not stream:
+        return MemoryPlan(1, threads, ranks == 1 and stored * pixels <= (host_room if on_gpu else room - whole))
+    blocks = math.ceil(share / BLOCK)
+    return MemoryPlan(max(2, math.ceil(blocks / max(1, min(WINDOW_BLOCKS, room // (2 * block))))), threads, False)
+
+
+def _training_bytes(architecture: Architecture, settings: FitSettings, device: torch.device, pixels: int) -> int:
+    """The table with its gradients and the optimiser's state, the start's sums, and a batch's buffers."""
+    on_gpu, network = device.type == "cuda", architecture.network
+    tables = (3 if architecture.skip else 4) + (settings.deterministic and on_gpu)
+    start = 3 * architecture.outputs * architecture.skip * (2 if settings.deterministic and on_gpu else 1)
+    sample = 8 * network.inputs + 16 * network.outputs + 48
+    if on_gpu and not network.narrow:
+        sample += 4 * network.depth * max(32, 1 << (network.width - 1).bit_length())
+    batch = min(settings.batch_size or largest_batch(architecture, device), pixels)
+    # On a GPU, the first step's buffers stay in torch's cache beside those of the CUDA graph.
+    return 4 * architecture.rows * (tables * architecture.features + start) + batch * sample * (1 + on_gpu)
+
+
+def _free_memory() -> int:
+    """This process's share of what the machine, and the container or job if there is one, has left."""
+    free = psutil.virtual_memory().available
+    membership = Path("/proc/self/cgroup")
+    group = Path(membership.read_text().rpartition("0::/")[2].strip()) if membership.exists() else Path()
+    for folder in (Path("/sys/fs/cgroup", part) for part in (group, *group.parents)):
+        if (folder / "memory.max").exists() and (most := (folder / "memory.max").read_text().strip()).isdigit():
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, int(most) - int(counts["anon"]))
+    return int(0.9 * free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

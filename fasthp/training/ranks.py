@@ -1,0 +1,64 @@
+"""One map, shared among the processes of torch.distributed.
+
+Each rank trains on its own part of the sphere. In a step the ranks sum the gradients of the network and
+of the coarsest grids, whose size is fixed. A finer cell is read by one rank alone unless it lies on a
+border; border cells are averaged after each round, and all cells are gathered at the end.
+"""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fasthp.io.source import BLOCK_TILES, TILE, Source
+from fasthp.kernels.operands import PAGE_BITS, AdamState
+from fasthp.models.model import Model
+
+SHARED_ROWS = 1 << 12  # the levels up to Nside 16
+
+
+class Share(Source):
+    """One rank's run of a map's tiles. All are equally long, so the last may overlap the one before."""
+
+    def __init__(self, source: Source, rank: int, ranks: int) -> None:
+        total = len(source.tiles)
+        unit = BLOCK_TILES if total >= 8 * ranks * BLOCK_TILES else 1  # whole chunks are quicker to read
+        length = -(-total // (ranks * unit)) * unit
+        self._source, self._first = source, min(rank * length, total - length)
+        self.info, self.tiles = source.info, source.tiles[self._first : self._first + length]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._source.read(self._first + start, self._first + stop)
+
+
+class Ranks:
+    def __init__(self, model: Model, share: Source) -> None:
+        """Work out how much of each cell's weight comes from this rank's pixels."""
+        weights = model.table.new_zeros((len(model.table), 1), dtype=model.backend.ordered_dtype)
+        for tiles in torch.tensor(share.tiles, device=model.device).split(model.backend.batch_size // TILE):
+            points = model.pyramid.pixels(share.info.nside, tiles, TILE, nest=share.info.stored_nest)
+            model.backend.scatter(weights, model.pyramid.stencils, points, None, model.table.new_ones((1, points.size)))
+        own = weights.float()
+        total = self.sum(own.clone())
+        self._parts = torch.where(total > 0, own / total, float(dist.get_rank() == 0))
+        self._border = self.sum((own > 0).int()).flatten().gt(1).nonzero().flatten()
+
+    @staticmethod
+    def sum(tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor)
+        return tensor
+
+    def share_gradients(self, grid: AdamState, network: AdamState) -> None:
+        assert grid.touched is not None
+        self.sum(grid.gradients[:SHARED_ROWS])
+        self.sum(network.gradients)
+        grid.touched[: SHARED_ROWS >> PAGE_BITS] = 1
+
+    def average_borders(self, table: Tensor) -> None:
+        table[self._border] = self.sum(table[self._border] * self._parts[self._border])
+
+    def gathered(self, table: Tensor) -> Tensor:
+        """Return a copy in which every row comes from the rank that trains it. The borders must agree already."""
+        merged = self.sum(table * (self._parts == 1))
+        merged[self._border] = table[self._border]
+        return merged

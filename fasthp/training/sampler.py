@@ -1,0 +1,50 @@
+"""Batches, as a pure function of the seed and the step.
+
+A window is cut into as many equal runs as a batch has tiles, and a batch takes one tile from each run.
+Every tile is equally likely, a pass takes each once, and a batch comes out sorted, which the kernels like.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasthp.io.source import TILE
+from fasthp.training.feed import Window
+from fasthp.training.tiles import Tiles
+
+
+class Sampler:
+    """Draws from a feed's store. Its tensors stay in place, so that a CUDA graph can replay `draw`."""
+
+    def __init__(self, store: Tiles, capacity: int, tile: int, batch_size: int) -> None:
+        """`capacity` is the largest window, in the store's tiles. `tile` and `batch_size` count pixels."""
+        self.store, self.tile = store, min(tile, 1 << batch_size.bit_length() - 1)
+        self._split = TILE // self.tile
+        count = min(batch_size // self.tile, capacity * self._split)
+        self.steps = -(-capacity * self._split // count)  # in a pass
+        self.batch_size = count * self.tile
+        self._runs = torch.arange(count + 1, device=store.ids.device)
+        self._edges, self._offsets, self._turn = (self._runs.new_zeros(shape) for shape in (count + 1, count, ()))
+        self._turns: list[int] = []
+
+    def shuffle(self, window: Window, key: Sequence[int]) -> None:
+        """Begin a pass over `window`, in the order that `key` seeds."""
+        start, stop = window.start * self._split, window.stop * self._split
+        self._edges.copy_(start + self._runs * (stop - start) // len(self._offsets))
+        rng = np.random.default_rng(key)
+        self._turns = rng.permutation(self.steps).tolist()
+        generator = torch.Generator(self._runs.device).manual_seed(int(rng.integers(2**63)))
+        self._offsets.random_(self.steps, generator=generator)
+
+    def seek(self, step: int) -> None:
+        self._turn.fill_(self._turns[step])
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """Return the step's tile numbers, in tiles of `self.tile` pixels, and its targets [columns, batch_size]."""
+        ids, values = self.store.ids, self.store.values
+        slots = self._edges[:-1] + (self._offsets + self._turn) % self.steps
+        slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
+        tiles = ids[slots] if self._split == 1 else ids[slots // self._split] * self._split + slots % self._split
+        return tiles, values.view(len(values), -1, self.tile).index_select(1, slots).flatten(1)

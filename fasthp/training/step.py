@@ -1,0 +1,86 @@
+"""One training step: lookup, network, scatter and the optimisers."""
+
+import torch
+from torch import Tensor
+
+from fasthp.kernels.operands import PAGE_BITS, Adam, AdamState, Loss
+from fasthp.models.model import Model
+from fasthp.training.graph import Replay
+from fasthp.training.phases import phase
+from fasthp.training.ranks import Ranks
+from fasthp.training.recipe import Recipe
+from fasthp.training.sampler import Sampler
+
+
+class Step:
+    """Holds the optimisers' state, and takes steps on the sampler's batches."""
+
+    def __init__(self, model: Model, recipe: Recipe, sampler: Sampler, *, deterministic: bool = False) -> None:
+        self.model, self.recipe, self.sampler = model, recipe, sampler
+        self.start_error = 1.0  # the unit of the rates and of the loss's scale; fixed from the first step on
+        touched = model.table.new_zeros(len(model.table) >> PAGE_BITS, dtype=torch.int8)
+        self.grid = _state(model.table, recipe.grid, model.backend.ordered_dtype if deterministic else None, touched)
+        self.network = _state(model.weights, recipe.network, None, None)
+        self._clock = model.weights.new_zeros(2)  # the factor of the rates, and the steps so far
+        self._squared_error = model.weights.new_zeros((), dtype=torch.float64)
+        self._replays = Replay(model.device), Replay(model.device)
+
+    def __call__(self, step: int, rate: float, ranks: Ranks | None = None) -> None:
+        """Take this step of the sampler's pass, with the recipe's rates times `rate`."""
+        self.sampler.seek(step)
+        self._clock[0].fill_(rate * self.start_error)
+        self._replays[0](self.differentiate)
+        if ranks is not None:
+            ranks.share_gradients(self.grid, self.network)
+        self._replays[1](self.update)
+
+    def differentiate(self) -> None:
+        model, sampler, store = self.model, self.sampler, self.sampler.store
+        with phase("batch"):
+            tiles, targets = sampler.draw()
+            points = model.pyramid.pixels(store.nside, tiles, sampler.tile, nest=store.nest, stride=sampler.steps)
+        with phase("lookup"):
+            features, sums = model.encode(points)
+        with phase("network"):
+            loss = Loss(targets, scale=self._scale)
+            gradients = model.backend.step(model.network, model.weights, features, sums, loss)
+        with phase("scatter"):
+            cotangents = gradients.features, None if sums is None else gradients.outputs
+            model.backend.scatter(self.grid.gradients, model.pyramid.stencils, points, *cotangents, self.grid.touched)
+        self.network.gradients.copy_(gradients.weights)
+        self._squared_error += torch.linalg.vector_norm(gradients.outputs).square()
+
+    def update(self) -> None:
+        self._clock[1].add_(1)
+        with phase("optimiser"):
+            self.model.backend.adam(self.grid, self.recipe.grid, self._clock)
+            self.model.backend.adam(self.network, self.recipe.network, self._clock)
+
+    def take_squared_error(self) -> Tensor:
+        """Return the summed squared error of the batches since the last call."""
+        total = self._squared_error / self._scale**2
+        self._squared_error.zero_()
+        return total
+
+    def grid_tensors(self) -> dict[str, Tensor]:
+        """The state that has a row for each cell."""
+        return _lasting("grid", self.grid)
+
+    def tensors(self) -> dict[str, Tensor]:
+        counters = {"clock": self._clock, "squared_error": self._squared_error}
+        return self.grid_tensors() | _lasting("network", self.network) | counters
+
+    @property
+    def _scale(self) -> float:
+        return self.recipe.loss_scale / self.start_error
+
+
+def _state(values: Tensor, adam: Adam, gradient_dtype: torch.dtype | None, touched: Tensor | None) -> AdamState:
+    means = torch.zeros_like(values) if adam.beta1 else None
+    return AdamState(values, torch.zeros_like(values, dtype=gradient_dtype), torch.zeros_like(values), means, touched)
+
+
+def _lasting(name: str, state: AdamState) -> dict[str, Tensor]:
+    """Gradients are left out: between steps they are zero."""
+    parts = {"values": state.values, "squares": state.squares, "means": state.means}
+    return {f"{name}.{part}": tensor for part, tensor in parts.items() if tensor is not None}

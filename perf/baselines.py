@@ -1,0 +1,157 @@
+"""The same models without fasthp's kernels."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import healpy
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fasthp.models.architecture import Architecture
+from fasthp.ops.cpu.network import TRAINING_DTYPE
+from fasthp.sphere.rings import healpix_rings
+from fasthp.training.graph import Replay
+from fasthp.training.sampler import Sampler
+
+REPLICAS = 256
+REPLICATED_ROWS = 16380  # the levels up to Nside 32
+
+
+def plain_mlp(architecture: Architecture, inputs: int | None = None) -> nn.Sequential:
+    sizes = [inputs or architecture.network.inputs, *[architecture.width] * architecture.depth]
+    hidden = (module for a, b in pairwise(sizes) for module in (nn.Linear(a, b), nn.ReLU()))
+    return nn.Sequential(*hidden, nn.Linear(architecture.width, architecture.outputs))
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    enabled = device.type == "cuda" or torch.bfloat16 == TRAINING_DTYPE
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+class PaperRecipe(nn.Module):
+    """As the paper's authors train: healpy on the host for each level and batch, gathers, dense AdamW, float32."""
+
+    def __init__(self, architecture: Architecture, nside: int, values: Tensor, batch_size: int) -> None:
+        super().__init__()
+        self.nside, self.nsides, self.values, self.batch_size = nside, architecture.nsides, values, batch_size
+        self.grids = nn.ParameterList(1e-2 * torch.randn(12 * n**2, architecture.features) for n in self.nsides)
+        self.mlp = plain_mlp(architecture)
+        self.to(values.device)
+        self.optimiser = torch.optim.AdamW(self.parameters(), 3e-3, (0.9, 0.99))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        angles, features = healpy.pix2ang(self.nside, pixels.cpu().numpy(), nest=True), []
+        for nside, grid in zip(self.nsides, self.grids, strict=True):
+            rows, weights = (
+                torch.from_numpy(part).to(grid.device) for part in healpy.get_interp_weights(nside, *angles)
+            )
+            features.append((grid[rows] * weights.float()[..., None]).sum(0))
+        return self.mlp(torch.cat(features, 1))[:, 0]
+
+    def step(self) -> None:
+        pixels = torch.randint(len(self.values), (self.batch_size,))
+        self.optimiser.zero_grad()
+        nn.functional.mse_loss(self(pixels), self.values[pixels]).backward()
+        self.optimiser.step()
+
+
+class TunedTorch(nn.Module):
+    """What a skilled user gets from plain PyTorch, on fasthp's batches.
+
+    Each pixel's ring and longitude, and each ring's neighbours on every level, are tables on the device.
+    The lookup, the network and the loss are compiled together under autocast, Adam is fused, and on a GPU the
+    step is a CUDA graph. With `replicated`, samples read copies of the coarse levels, which spreads the
+    atomics of the backward pass. The special case at the poles is left out, in this baseline's favour.
+    """
+
+    coordinates: Tensor
+    cells: Tensor
+    shares: Tensor
+
+    def __init__(
+        self, architecture: Architecture, sampler: Sampler, *, replicated: bool, compiled: bool = True
+    ) -> None:
+        super().__init__()
+        self.sampler, self.skip = sampler, architecture.skip
+        self.replicated_rows = min(REPLICATED_ROWS, architecture.rows) if replicated else 0
+        self.table = nn.Parameter(1e-2 * torch.randn(architecture.rows, architecture.features))
+        self.padding = -architecture.network.inputs % 8  # tensor cores want multiples of 8
+        self.mlp = plain_mlp(architecture, architecture.network.inputs + self.padding)
+        for name, table in _tables(architecture, sampler.store.nside).items():
+            self.register_buffer(name, torch.from_numpy(table))
+        self.device = sampler.store.ids.device
+        self.to(self.device)
+        on_gpu = self.device.type == "cuda"
+        self.optimiser = torch.optim.Adam(self.parameters(), 3e-3, (0.9, 0.99), 1e-15, fused=True, capturable=on_gpu)
+        self._loss: Callable[..., Tensor] = torch.compile(self.loss, dynamic=False) if compiled else self.loss
+        self._replay = Replay(self.device)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """Return [n, levels, features]."""
+        ring, turns = self.coordinates[pixels].unbind(1)
+        offset, count = self.cells[ring.int()].unbind(-1)  # [n, levels, 2 rings]
+        shift, share = self.shares[ring.int()].unbind(-1)
+        along = turns[:, None, None] * count - shift
+        west, east_share = along.floor().int(), along - along.floor()
+        table, rows = self.table, (offset + west % count, offset + (west + 1) % count)
+        if self.replicated_rows:
+            table = torch.cat([table, table[: self.replicated_rows].repeat(REPLICAS, 1)])
+            copy = len(self.table) + torch.arange(len(pixels), device=pixels.device) % REPLICAS * self.replicated_rows
+            rows = tuple(torch.where(row < self.replicated_rows, row + copy[:, None, None], row) for row in rows)
+        mixed = torch.lerp(table[rows[0]], table[rows[1]], east_share[..., None])
+        return (mixed * share[..., None]).sum(2)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = self.features(pixels)
+        with autocast(self.device):
+            outputs = self.mlp(nn.functional.pad(features.flatten(1), (0, self.padding)))[:, 0].float()
+        return outputs + features[..., 0].sum(1) if self.skip else outputs
+
+    def loss(self, tiles: Tensor, targets: Tensor) -> Tensor:
+        pixels = (tiles[:, None] * self.sampler.tile + torch.arange(self.sampler.tile, device=tiles.device)).flatten()
+        return ((self(pixels) - targets[0].nan_to_num()) * ~targets[0].isnan()).square().mean()
+
+    def step(self, turn: int) -> None:
+        self.sampler.seek(turn)
+        self._replay(self._step)
+
+    def _step(self) -> None:
+        self.optimiser.zero_grad()
+        self._loss(*self.sampler.draw()).backward()
+        self.optimiser.step()
+
+
+def _tables(architecture: Architecture, nside: int) -> dict[str, np.ndarray]:
+    data, cells, shares, offset = healpix_rings(nside), [], [], 0
+    for grid in architecture.grids():
+        above = np.clip(np.searchsorted(grid.theta, data.theta, side="right") - 1, 0, len(grid.theta) - 2)
+        pair = np.stack([above, above + 1], 1)
+        south = np.clip((data.theta - grid.theta[above]) / np.diff(grid.theta)[above], 0, 1)
+        cells.append(np.stack([offset + grid.start[pair], grid.count[pair]], 2))
+        shares.append(np.stack([grid.shifted[pair] / 2, np.stack([1 - south, south], 1)], 2))
+        offset += grid.cells
+    ring = np.repeat(np.arange(len(data.count), dtype=np.int32), data.count)
+    turns = (np.arange(data.cells) - (data.start - data.shifted / 2)[ring]) / data.count[ring]
+    coordinates = np.stack([ring, turns], 1, dtype=np.float32, casting="unsafe")
+    return {
+        "coordinates": coordinates[healpy.nest2ring(nside, np.arange(data.cells))],
+        "cells": np.stack(cells, 1).astype(np.int32),
+        "shares": np.stack(shares, 1).astype(np.float32),
+    }
+
+
+def mlp_alone(
+    architecture: Architecture, batch_size: int, device: torch.device, *, compiled: bool
+) -> Callable[[], object]:
+    """Return the network's forward and backward pass, to its inputs too, with no grid and no optimiser."""
+    inputs = architecture.network.inputs + -architecture.network.inputs % 8
+    mlp, targets = plain_mlp(architecture, inputs).to(device), torch.randn(batch_size, 1, device=device)
+    features = torch.randn(batch_size, inputs, device=device, requires_grad=True)
+
+    def loss() -> Tensor:
+        with autocast(device):
+            return (mlp(features).float() - targets).square().mean()
+
+    chosen = torch.compile(loss, dynamic=False) if compiled else loss
+    return lambda: torch.autograd.grad(chosen(), [features, *mlp.parameters()])

@@ -1,0 +1,89 @@
+"""Error against training time, with the map already on the device. Scoring is not timed."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from fasthp.models.model import Model
+from fasthp.progress import Progress
+from fasthp.training.start import start_coarse_levels
+from fasthp.training.trainer import Trainer
+from perf.baselines import PaperRecipe, TunedTorch
+from perf.harness import clock
+from perf.workbench import PRESETS, Workbench
+
+SCORED_PIXELS = 1 << 17
+SPACING = 1.25  # between the times of two scores
+
+
+class TimeIsUp(Exception):
+    pass
+
+
+class Curve:
+    """Called after each step, it scores the model at geometrically spaced times."""
+
+    def __init__(self, bench: Workbench, predict: Callable[[Tensor], Tensor]) -> None:
+        self._bench, self._predict, self._began = bench, predict, clock(bench.device)
+        self._budget = (3.0 if bench.on_gpu else 100.0) * (bench.nside / 2048) ** 2
+        self.points: list[tuple[float, float]] = []
+
+    def __call__(self, *, final: bool = False) -> None:
+        bench = self._bench
+        elapsed = clock(bench.device) - self._began
+        if final or not self.points or elapsed > min(SPACING * self.points[-1][0], self._budget):
+            generator = torch.Generator(bench.device).manual_seed(0)
+            pixels = torch.randint(bench.npix, (SCORED_PIXELS,), generator=generator, device=bench.device)
+            with torch.no_grad():
+                errors = self._predict(pixels) - bench.feed.store.values.flatten()[pixels]
+            rmse = float(errors.square().nanmean().sqrt()) * bench.surveyed[0].normalisation.scales[0]
+            self.points.append((float(f"{elapsed:.4g}"), float(f"{rmse:.4g}")))
+            self._began = clock(bench.device) - elapsed
+        if elapsed > self._budget and not final:
+            raise TimeIsUp
+
+    def record(self, case: str) -> None:
+        unit = self._bench.source.info.columns[0].unit
+        self._bench.record("convergence", case, last=self.points[-1], unit=unit, curve=self.points)
+
+
+def convergence(bench: Workbench) -> None:
+    for preset in PRESETS:
+        bench.stepper(bench.step(preset))()  # compiles the kernels
+        if preset == "default":
+            _fit(bench, preset)
+        _fit(bench, preset).record(f"fasthp, {preset}")
+    # Plain PyTorch learns fastest from random pixels, with the narrow network.
+    sampler = bench.step("paper").sampler
+    plain = TunedTorch(bench.model().architecture, sampler, replicated=bench.on_gpu)
+    turns = bench.turns(sampler)
+    for _ in range(2):  # compiling and capturing are not timed
+        plain.step(next(turns))
+    _train(Curve(bench, plain), lambda: plain.step(next(turns))).record("plain PyTorch")
+    values = bench.feed.store.values.flatten()[: bench.npix]
+    recipe = PaperRecipe(bench.model("paper").architecture, bench.nside, values, min(1 << 18, bench.npix))
+    _train(Curve(bench, recipe), recipe.step).record("the paper's recipe")
+
+
+def _fit(bench: Workbench, preset: str) -> Curve:
+    (survey, overview), settings = bench.surveyed, bench.settings(preset)
+    model = Model(settings.architecture(bench.source.info, None), bench.device).randomise(0)
+    feed = bench.feed
+    curve = Curve(bench, lambda pixels: model.predict(model.pyramid.pixels(bench.nside, pixels, 1, nest=True))[0])
+    if model.architecture.skip:
+        start_coarse_levels(model, overview.normalised(survey.normalisation, bench.device), deterministic=False)
+        curve(final=True)
+    with suppress(TimeIsUp):
+        Trainer(model, feed, settings, sum(survey.counts), None).run(Progress("", None, shown=False), curve)
+        curve(final=True)
+    return curve
+
+
+def _train(curve: Curve, step: Callable[[], None]) -> Curve:
+    with suppress(TimeIsUp):
+        while True:
+            step()
+            curve()
+    return curve

@@ -1,0 +1,118 @@
+"""Benchmarks of reading, converting and streaming, and of whole commands. Files are in the page cache."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import healpy
+import torch
+
+from fasthp import fit_field
+from fasthp.__main__ import COMMANDS
+from fasthp.io.choices import Choices
+from fasthp.io.conversion import convert
+from fasthp.io.inputs import open_map
+from fasthp.io.ordering import to_array
+from fasthp.training.feed import Feed
+from perf.harness import ROOT, clock, measure, spread
+from perf.workbench import Workbench, zarr_store
+
+# A fresh process reads its own peak: a child's rusage would count the memory of the benchmark that forked it.
+MEASURED_COMMAND = """
+import json, pathlib, sys
+from fasthp.__main__ import main
+main(sys.argv[1:])
+status, torch = pathlib.Path("/proc/self/status"), sys.modules.get("torch")
+peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 if status.exists() else 0
+print(json.dumps({"host_gb": peak / 1e9, "gpu_gb": torch.cuda.max_memory_reserved() / 1e9 if torch else 0.0}))
+"""
+
+
+def files(bench: Workbench) -> None:
+    """One column of the FITS file."""
+    host, threads = torch.device("cpu"), torch.get_num_threads()
+
+    def load(path: Path) -> None:
+        with Feed(
+            open_map(path), bench.surveyed[0].normalisation, bench.device, windows=1, threads=threads, seed=0
+        ) as feed:
+            feed.visit(0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        copy, store = Path(folder, "copy.fits"), Path(folder, "copy.zarr")
+        cases = {
+            "read: healpy": lambda: healpy.read_map(bench.path, nest=True),
+            "read: fasthp": lambda: to_array(open_map(bench.path), nest=True),
+            "convert: healpy read and write": lambda: healpy.write_map(
+                copy, healpy.read_map(bench.path, nest=True), nest=True, dtype="f4", overwrite=True
+            ),
+            "convert: fasthp": lambda: convert(bench.path, store, Choices(), overwrite=True),
+            "to the device, normalised: FITS": lambda: load(bench.path),
+            "to the device, normalised: Zarr": lambda: load(store),
+        }
+        for case, work in cases.items():
+            bench.record("files", case, measure(work, host, rounds=3, warmups=1), bench.npix)
+
+
+def fits(bench: Workbench) -> None:
+    """`fit_field` from the Zarr store, to the end of its scoring. `per_second` counts training time alone."""
+    store = zarr_store(bench.path)
+    for case, options in {"resident": {}, "streamed": {"stream": True}}.items():
+        runs = []
+        for _ in range(6 if bench.on_gpu else 2):
+            began = clock(bench.device)
+            summary = fit_field(store, nside_grid=bench.nside // 2, device=bench.device, **options).summary
+            assert summary is not None
+            runs.append((clock(bench.device) - began, summary))
+        whole, summary = sorted(runs[1:], key=lambda run: run[0])[len(runs[1:]) // 2]
+        (score,) = summary.fields.values()
+        timing = spread([summary.train_seconds for _, summary in runs[1:]])
+        bench.record(
+            "fit", case, timing, summary.samples, whole_seconds=whole, rmse=score.rmse, samples=summary.samples
+        )
+
+
+def commands(bench: Workbench) -> None:
+    """From the start of the process to its exit."""
+    for name in COMMANDS:
+        bench.record("command", f"{name} --help", spread([_run(f"fasthp.{name}", "--help")[0] for _ in range(3)]))
+    with tempfile.TemporaryDirectory() as folder:
+        model, summary, device = Path(folder, "model.safetensors"), Path(folder, "fit.json"), f"--device={bench.device}"
+        fit = (
+            "fit",
+            bench.path,
+            f"--nside-grid={bench.nside // 2}",
+            "-o",
+            model,
+            "--json",
+            summary,
+            device,
+            "--overwrite",
+        )
+        cold = {name: str(Path(folder, name)) for name in ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR")}
+        cases = {
+            "fit, cold kernel cache": (fit, 1),
+            "fit": (fit, 3 if bench.on_gpu else 1),
+            "render": (("render", model, "-o", Path(folder, "map.fits"), device, "--overwrite"), 2),
+            "info": (("info", bench.path), 2),
+            "convert": (("convert", bench.path, Path(folder, "map.zarr"), "--field=0", "--overwrite"), 2),
+        }
+        for case, (arguments, repeats) in cases.items():
+            runs = [_run(None, *arguments, environment=cold) for _ in range(repeats)]
+            figures = json.loads(runs[-1][1].splitlines()[-1])
+            if arguments is fit:
+                figures["rmse"] = next(iter(json.loads(summary.read_text())["fields"].values()))["rmse"]
+            bench.record("command", case, spread([seconds for seconds, _ in runs]), **figures)
+
+
+def _run(module: str | None, *arguments: object, environment: dict[str, str] | None = None) -> tuple[float, str]:
+    command = [sys.executable, *(("-m", module) if module else ("-c", MEASURED_COMMAND)), *map(str, arguments)]
+    began = time.perf_counter()
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | (environment or {}), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return time.perf_counter() - began, done.stdout

@@ -1,0 +1,92 @@
+"""Benchmarks of a model's operations, each beside its baselines."""
+
+from functools import partial
+
+import healpy
+import torch
+
+from fasthp.field import Field
+from fasthp.models.healpix_grid import HealpixGrid
+from perf.baselines import PaperRecipe, TunedTorch, mlp_alone
+from perf.harness import measure, measure_replayed
+from perf.workbench import PRESETS, Workbench
+
+HEALPY_POINTS = 1 << 18
+
+
+def machine(bench: Workbench) -> None:
+    """The ceilings: `per_second` is operations for the products, and bytes read plus written for the copy."""
+    side = min(8192 if bench.on_gpu else 2048, 4 * bench.nside)
+    for dtype in torch.float32, torch.bfloat16:
+        a, b = torch.randn(2, side, side, device=bench.device).to(dtype)
+        bench.record("machine", f"matrix product, {dtype}", measure(partial(torch.mm, a, b), bench.device), 2 * side**3)
+    source, target = torch.randn(2, 2 * bench.npix, device=bench.device)
+    bench.record("machine", "copy", measure(lambda: target.copy_(source), bench.device), 2 * source.nbytes)
+
+
+def lookup(bench: Workbench) -> None:
+    step = bench.step()
+    model, n = step.model, step.sampler.batch_size
+    tiles = model.pyramid.pixels(bench.nside, step.sampler.draw()[0], step.sampler.tile, nest=True)
+    directions = bench.directions(n)
+    for name, points in {"tiles": tiles, "random directions": directions}.items():
+        bench.record("lookup", f"forward, {name}", measure_replayed(partial(model.encode, points), bench.device), n)
+        scatter = partial(model.backend.scatter, step.grid.gradients, model.pyramid.stencils, points)
+        timing = measure_replayed(partial(scatter, *model.encode(points), step.grid.touched), bench.device)
+        bench.record("lookup", f"backward, {name}", timing, n)
+    grid = HealpixGrid(bench.nside // 2).to(bench.device)
+    cotangent = torch.randn(n, grid.out_features, device=bench.device)
+    timing = measure(lambda: torch.autograd.grad(grid(*directions), grid.table, cotangent), bench.device)
+    bench.record("lookup", "HealpixGrid under autograd, both ways", timing, n)
+
+
+def training(bench: Workbench) -> None:
+    """The whole step, optimiser included."""
+    for preset in PRESETS:
+        for deterministic in False, True:
+            step = bench.step(preset, deterministic=deterministic)
+            timing, n = measure(bench.stepper(step), bench.device, warmups=3), step.sampler.batch_size
+            bench.record("training", f"{preset}: fasthp" + ", deterministic" * deterministic, timing, n, batch=n)
+
+
+def plain_torch(bench: Workbench) -> None:
+    """The same models and batches as in `training`."""
+    for preset in PRESETS:
+        step = bench.step(preset)
+        architecture, n = step.model.architecture, step.sampler.batch_size
+        for replicated in (False, True) if bench.on_gpu else (False,):
+            plain, turns = TunedTorch(architecture, step.sampler, replicated=replicated), bench.turns(step.sampler)
+            timing = measure(lambda: plain.step(next(turns)), bench.device, rounds=3, warmups=3)  # noqa: B023
+            bench.record("training", f"{preset}: plain PyTorch" + ", replicated" * replicated, timing, n, batch=n)
+
+
+def mlp(bench: Workbench) -> None:
+    """The network alone, in plain PyTorch. A CPU does best on batches that fit its cache, so several are tried."""
+    for preset in PRESETS:
+        step = bench.step(preset)
+        for n in {step.sampler.batch_size} | (set() if bench.on_gpu else {1 << 11, 1 << 13}):
+            work = mlp_alone(step.model.architecture, n, bench.device, compiled=True)
+            bench.record("training", f"{preset}: MLP alone", measure_replayed(work, bench.device), n, batch=n)
+
+
+def paper_recipe(bench: Workbench) -> None:
+    n, architecture = min(1 << 18, bench.npix), bench.settings("paper").architecture(bench.source.info, None)
+    recipe = PaperRecipe(architecture, bench.nside, bench.feed.store.values.flatten()[: bench.npix], n)
+    bench.record("training", "the paper's recipe", measure(recipe.step, bench.device, rounds=3, warmups=1), n, batch=n)
+
+
+def inference(bench: Workbench) -> None:
+    """Coordinates and results are on the device, except where a case says otherwise."""
+    survey, n = bench.surveyed[0], min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
+    field, (theta, phi) = Field(bench.model(), survey.normalisation, survey.coverage, {}), bench.directions(n)
+    bench.record("sample", "fasthp", measure(lambda: field.sample(theta=theta, phi=phi), bench.device), n)
+    angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]
+    if bench.on_gpu:
+        timing = measure(lambda: field.sample(theta=angles[0], phi=angles[1]), bench.device)
+        bench.record("sample", "fasthp, NumPy in and out", timing, len(angles[0]))
+    few, nsides = [angle[:HEALPY_POINTS] for angle in angles], field.model.architecture.nsides
+    timing = measure(lambda: [healpy.get_interp_weights(nside, *few) for nside in nsides], bench.device, rounds=3)
+    bench.record("sample", "healpy, the weights alone", timing, len(few[0]))
+    for nest in True, False:
+        timing = measure(partial(field.render_tensor, nest=nest), bench.device, rounds=3, warmups=1 + bench.on_gpu)
+        bench.record("render", "NESTED" if nest else "RING", timing, bench.npix)

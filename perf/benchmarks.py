@@ -1,0 +1,51 @@
+"""Run benchmarks and their baselines on one device. A failure is reported, and the others go on."""
+
+import argparse
+import sys
+import traceback
+
+from perf import bench_files, bench_model
+from perf.bench_convergence import convergence
+from perf.workbench import Workbench, add_common_arguments
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        bench_model.machine,
+        bench_model.lookup,
+        bench_model.training,
+        bench_model.plain_torch,
+        bench_model.mlp,
+        bench_model.paper_recipe,
+        bench_model.inference,
+        bench_files.files,
+        bench_files.fits,
+        bench_files.commands,
+        convergence,
+    )
+}
+AT_EVERY_SIZE = "lookup", "training", "inference", "files", "fits"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    sizes = f"the largest runs every benchmark, the others {', '.join(AT_EVERY_SIZE)}"
+    parser.add_argument("--nside", type=int, nargs="+", default=[64, 512, 2048], help=sizes)
+    add_common_arguments(parser)
+    arguments, failed = parser.parse_args(), False
+    for bench in Workbench.from_arguments(arguments, arguments.nside):
+        for name in arguments.only:
+            if bench.nside < max(arguments.nside) and name not in AT_EVERY_SIZE:
+                continue
+            try:
+                BENCHMARKS[name](bench)
+            except Exception as error:
+                traceback.print_exc()
+                bench.record(name, "failed", error=repr(error)[:200])
+                failed = True
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Time each Triton kernel under other launch settings. The best go into kernels/tuning.py."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from triton.runtime.errors import OutOfResources
+
+from fasthp.kernels import tuning
+from fasthp.kernels.operands import Loss
+from fasthp.kernels.tuning import Launch
+from fasthp.ops.backend import triton_backend
+from perf.harness import measure_replayed
+from perf.workbench import Workbench, add_common_arguments
+
+CANDIDATES: dict[str, list[Any]] = {
+    "lookup": [Launch(64, 2), Launch(256, 8), Launch(256, 4), Launch(512, 4)],
+    "scatter": [Launch(32, 1), Launch(64, 1), Launch(256, 1), Launch(256, 2)],
+    "spanned": [0.1, 0.6, 8.0, 32.0],
+    "cells": [12.0, 48.0, 768.0],
+    "adam_touched": [Launch(256, 4), Launch(1024, 4), Launch(1024, 8), Launch(2048, 8)],
+    "narrow_forward": [Launch(64, 4, waves=5), Launch(128, 4, waves=3), Launch(128, 8, waves=2), Launch(256, 8)],
+    "narrow_step": [Launch(64, 4, waves=4), Launch(128, 8), Launch(128, 4, waves=2)],
+    "wide_forward": [Launch(128, 8), Launch(64, 4), Launch(64, 4, 2)],
+    "wide_backward": [Launch(128, 8), Launch(64, 4), Launch(64, 4, 2)],
+    "wide_weights": [Launch(64, 8, 3), Launch(32, 8, 5), Launch(128, 8, 2), Launch(32, 8, 4, 2)],
+}
+
+
+def workloads(bench: Workbench, preset: str) -> dict[str, Callable[[], object]]:
+    """Return the work that each setting affects, on one batch of this preset or on random directions."""
+    step = bench.step("paper" if preset == "paper" else "default")
+    model, sampler, grid = step.model, step.sampler, step.grid
+    backend = model.backend = triton_backend()  # on a CPU, in Triton's interpreter
+    tiles, targets = sampler.draw()
+    points: Any = model.pyramid.pixels(bench.nside, tiles, sampler.tile, nest=True, stride=sampler.steps)
+    points = bench.directions(points.size) if preset == "directions" else points
+    features, sums = model.encode(points)
+
+    def scatter() -> None:
+        backend.scatter(grid.gradients, model.pyramid.stencils, points, features, sums, grid.touched)
+
+    def network_step() -> None:
+        backend.step(model.network, model.weights, features, sums, Loss(targets))
+
+    work: dict[str, Callable[[], object]] = {"lookup": lambda: model.encode(points), "scatter": scatter}
+    if preset == "directions":
+        return work | {"cells": scatter}
+    work |= {"spanned": scatter, "adam_touched": lambda: [task() for task in (scatter, step.update)]}
+    if preset == "paper":
+        return work | dict.fromkeys(("wide_forward", "wide_backward", "wide_weights"), network_step)
+    return work | {
+        "narrow_forward": lambda: backend.forward(model.network, model.weights, features, sums),
+        "narrow_step": network_step,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--nside", type=int, default=2048)
+    parser.add_argument("--most", type=int, help="candidates to try for each setting")
+    add_common_arguments(parser)
+    arguments = parser.parse_args()
+    (bench,) = Workbench.from_arguments(arguments, [arguments.nside])
+    for preset in "default", "paper", "directions":
+        for setting, work in workloads(bench, preset).items():
+            if setting not in arguments.only:
+                continue
+            table: dict[str, Any] = (
+                tuning.MERGE_LIMITS if setting in tuning.MERGE_LIMITS else tuning.launches(bench.device)
+            )
+            for candidate in [table[setting], *CANDIDATES[setting]][: arguments.most]:
+                case = f"{setting}, {preset}, {tuple(candidate) if isinstance(candidate, Launch) else candidate}"
+                try:
+                    with mock.patch.dict(table, {setting: candidate}):
+                        bench.results.add("sweep", case, measure_replayed(work, bench.device))
+                except OutOfResources as error:
+                    bench.results.add("sweep", case, error=str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""A map, and models and training steps on it, for the benchmarks to time."""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fasthp.io.choices import Choices
+from fasthp.io.conversion import convert
+from fasthp.io.inputs import open_map
+from fasthp.kernels.operands import Directions
+from fasthp.models.model import Model
+from fasthp.ops.backend import resolve_device
+from fasthp.training.feed import Feed
+from fasthp.training.holdout import Holdout
+from fasthp.training.recipe import choose_recipe
+from fasthp.training.sampler import Sampler
+from fasthp.training.settings import FitSettings
+from fasthp.training.step import Step
+from fasthp.training.survey import survey
+from perf.harness import ROOT, Results
+
+MAPS = ROOT / "build" / "maps"
+PRESETS = {"default": None, "paper": "paper"}
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: the GPU if there is one")
+    parser.add_argument("--map", type=Path, help="a FITS map to use at its own Nside, in place of a simulated one")
+    parser.add_argument("--output", type=Path, help="a JSON file for the results")
+
+
+def map_file(nside: int, given: Path | None) -> Path:
+    """Return `given` if it has this Nside, or else a simulated sky in ten columns, like Planck's SMICA file."""
+    if given is not None and open_map(given).info.nside == nside:
+        return given
+    path = MAPS / f"sky{nside}.fits"
+    if not path.exists():
+        import healpy
+
+        from fasthp.io.outputs import atomic_output
+        from fasthp.jobs.demo import simulate_sky
+
+        MAPS.mkdir(parents=True, exist_ok=True)
+        with atomic_output(path) as temporary:
+            columns = [simulate_sky(nside, 0)] * 10
+            healpy.write_map(temporary, columns, nest=True, dtype=np.float32, fits_IDL=False, column_units="uK")
+    return path
+
+
+def zarr_store(path: Path) -> Path:
+    """Return the first column of a FITS map as a Zarr store, converting it once."""
+    store = MAPS / f"{path.name}-{path.stat().st_mtime_ns}.zarr"
+    if not store.exists():
+        MAPS.mkdir(parents=True, exist_ok=True)
+        convert(path, store, Choices())
+    return store
+
+
+@dataclass
+class Workbench:
+    """The grid is half as fine as the map, as in the main job."""
+
+    nside: int
+    device: torch.device
+    given_map: Path | None
+    results: Results
+
+    @staticmethod
+    def from_arguments(arguments: argparse.Namespace, nsides: list[int]) -> Iterator["Workbench"]:
+        device = resolve_device(arguments.device)
+        results = Results(arguments.output, device)
+        return (Workbench(nside, device, arguments.map, results) for nside in nsides)
+
+    def __post_init__(self) -> None:
+        self.on_gpu, self.npix = self.device.type == "cuda", 12 * self.nside**2
+        self.path = map_file(self.nside, self.given_map)
+        self.source = open_map(self.path)
+
+    @cached_property
+    def surveyed(self) -> tuple[Any, Any]:
+        return survey(self.source, Holdout(0, 0), 4, threads=torch.get_num_threads(), progress=False)
+
+    @cached_property
+    def feed(self) -> Feed:
+        threads = torch.get_num_threads()
+        with Feed(self.source, self.surveyed[0].normalisation, self.device, windows=1, threads=threads, seed=0) as feed:
+            feed.visit(0)
+        return feed
+
+    def record(self, benchmark: str, case: str, *measured: Any, **figures: Any) -> None:
+        self.results.add(benchmark, case, *measured, nside=self.nside, **figures)
+
+    def settings(self, preset: str = "default", **changes: Any) -> FitSettings:
+        return FitSettings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)
+
+    def model(self, preset: str = "default") -> Model:
+        """Return a model with no zeros in it: they can run faster than real values do."""
+        model = Model(self.settings(preset).architecture(self.source.info, None), self.device).randomise(0)
+        model.table.uniform_(-0.1, 0.1)
+        model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
+        return model
+
+    def step(self, preset: str = "default", **changes: Any) -> Step:
+        model, settings = self.model(preset), self.settings(preset, **changes)
+        recipe = choose_recipe(settings, model.architecture, self.npix, self.device)
+        sampler = Sampler(self.feed.store, self.feed.capacity, recipe.tile, recipe.batch_size)
+        sampler.shuffle(self.feed.visit(0), [0])
+        return Step(model, recipe, sampler, deterministic=settings.deterministic)
+
+    def turns(self, sampler: Sampler) -> Iterator[int]:
+        """Yield the steps of pass after pass."""
+        for number in itertools.count():
+            sampler.shuffle(self.feed.visit(0), [number])
+            yield from range(sampler.steps)
+
+    def stepper(self, step: Step) -> Callable[[], None]:
+        turns = self.turns(step.sampler)
+        return lambda: step(next(turns), 1.0)
+
+    def directions(self, count: int) -> Directions:
+        z, turns = torch.rand(2, count, dtype=torch.float64, device=self.device)
+        return Directions(torch.arccos(2 * z - 1), 2 * torch.pi * turns)
