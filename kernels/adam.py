@@ -8,6 +8,7 @@ from torch import Tensor
 from fasthp.kernels import operands, tuning
 from fasthp.kernels.operands import Adam, AdamState
 
+COARSE_PAGES = tl.constexpr(operands.COARSE_ROWS >> operands.PAGE_BITS)
 FIXED_POINT_UNIT = tl.constexpr(operands.FIXED_POINT_UNIT)
 
 
@@ -58,7 +59,7 @@ def touched_kernel(
     # Runs of 32 pages are dealt out in turn, so that the fully marked coarse levels are shared among programs.
     slot = tl.arange(0, BLOCK)
     page = ((slot >> 5) * chunks + tl.program_id(0)) * 32 + (slot & 31)
-    marked = tl.load(touched + page, mask=page < pages, other=0) != 0
+    marked = (tl.load(touched + page, mask=page < pages, other=0) != 0) | (page < tl.minimum(pages, COARSE_PAGES))
     queue += tl.program_id(0).to(tl.int64) * BLOCK
     tl.store(queue + tl.cumsum(marked.to(tl.int32), 0) - 1, page, mask=marked)
     quads = tl.sum(marked.to(tl.int32)) * QUADS

@@ -37,13 +37,40 @@ def load_bias(layer: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr, OUTPUTS
 
 
 @triton.jit
-def load_samples(
-    buffer: tl.tensor, sample: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr
+def store_weights(
+    layer: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
+) -> None:
+    inside = (row < INPUTS)[:, None] & (column < OUTPUTS)[None, :]
+    tl.store(layer + (row[:, None] * OUTPUTS + column[None, :]), values, mask=inside)
+
+
+@triton.jit
+def load_inputs(
+    features: tl.tensor, sample: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Return [samples, LANES] from a feature-major buffer [ROWS, n], padded with zeros."""
+    """Return [samples, LANES] from `features` [ROWS, n]. The next lane holds 1, which makes the bias a weight."""
     row = tl.arange(0, LANES)[None, :]
     inside = (sample < n)[:, None] & (row < ROWS)
-    return tl.load(buffer + row.to(tl.int64) * n + sample[:, None], mask=inside, other=0.0)
+    spare = tl.broadcast_to(tl.where(row == ROWS, 1.0, 0.0).to(tl.float16), inside.shape)
+    return tl.load(features + row.to(tl.int64) * n + sample[:, None], mask=inside, other=spare)
+
+
+@triton.jit
+def load_outputs(buffer: tl.tensor, sample: tl.tensor, n: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
+    """Return [samples, OUTPUT_LANES] from [OUTPUTS, n], or zeros from None. Row by row, it avoids shared memory."""
+    values = tl.zeros((sample.shape[0], OUTPUT_LANES), tl.float32)
+    if buffer is not None:
+        for output in tl.static_range(OUTPUTS):
+            row = tl.load(buffer + output * tl.cast(n, tl.int64) + sample, mask=sample < n, other=0.0)
+            values = tl.where(tl.arange(0, OUTPUT_LANES)[None, :] == output, row[:, None], values)
+    return values
+
+
+@triton.jit
+def store_outputs(buffer: tl.tensor, sample: tl.tensor, n: tl.tensor, values: tl.tensor, OUTPUTS: tl.constexpr) -> None:
+    for output in tl.static_range(OUTPUTS):
+        row = tl.sum(tl.where(tl.arange(0, OUTPUT_LANES)[None, :] == output, values, 0.0), 1)
+        tl.store(buffer + output * tl.cast(n, tl.int64) + sample, row, mask=sample < n)
 
 
 @triton.jit
@@ -54,7 +81,14 @@ def store_samples(buffer: tl.tensor, sample: tl.tensor, n: tl.tensor, values: tl
 
 @triton.jit
 def relu(values: tl.tensor) -> tl.tensor:
-    return tl.maximum(values, 0.0).to(tl.float16)
+    return tl.maximum(values.to(tl.float16), tl.zeros((), tl.float16))
+
+
+@triton.jit
+def relu_gradient(gradient: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    """Products, unlike choices, take two float16 values in one instruction. No positive float16 is below 2^-24."""
+    on = tl.minimum(activation, tl.full((), 2.0**-24, tl.float16)) * 4096.0 * 4096.0
+    return gradient.to(tl.float16) * on
 
 
 @triton.jit
@@ -73,25 +107,11 @@ def group_mean(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def add_sums(outputs: tl.tensor, sums: tl.tensor, sample: tl.tensor, n: tl.tensor, OUTPUTS: tl.constexpr) -> tl.tensor:
-    if sums is not None:
-        outputs += load_samples(sums, sample, n, OUTPUTS, outputs.shape[1])
-    return outputs
-
-
-@triton.jit
 def loss_gradient(
-    outputs: tl.tensor,
-    targets: tl.tensor,
-    weights: tl.tensor,
-    scale: tl.tensor,
-    sample: tl.tensor,
-    n: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    errors: tl.tensor, weights: tl.tensor, scale: tl.tensor, sample: tl.tensor, n: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     """Return the gradient of `operands.Loss` in the outputs: scale * mean weight * mean error, by group."""
-    gradient = scale * group_mean(outputs - load_samples(targets, sample, n, OUTPUTS, outputs.shape[1]), GROUP)
+    gradient = scale * group_mean(errors, GROUP)
     if weights is not None:
-        gradient *= group_mean(load_samples(weights, sample, n, 1, 1), GROUP)
+        gradient *= group_mean(tl.load(weights + sample, mask=sample < n, other=0.0)[:, None], GROUP)
     return tl.where((gradient == gradient) & (sample < n)[:, None], gradient, 0.0)

@@ -8,16 +8,19 @@ from torch import Tensor
 from fasthp.kernels import tuning
 from fasthp.kernels.layers import (
     OUTPUT_LANES,
-    add_sums,
     load_bias,
-    load_samples,
+    load_inputs,
+    load_outputs,
     load_weights,
     loss_arguments,
     loss_gradient,
     padded,
     relu,
+    relu_gradient,
     saturate,
+    store_outputs,
     store_samples,
+    store_weights,
 )
 from fasthp.kernels.operands import Gradients, Loss, Network
 
@@ -31,17 +34,12 @@ def load_layer(
 
 
 @triton.jit
-def store_weights(layer: tl.tensor, weights: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr) -> None:
-    row, column = tl.arange(0, weights.shape[0])[:, None], tl.arange(0, weights.shape[1])[None, :]
-    tl.store(layer + row * OUTPUTS + column, weights, mask=(row < INPUTS) & (column < OUTPUTS))
-
-
-@triton.jit
 def store_layer(
     layer: tl.tensor, weights: tl.tensor, bias: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr
 ) -> None:
-    store_weights(layer, weights, INPUTS, OUTPUTS)
-    store_weights(layer + INPUTS * OUTPUTS, bias[None, :], 1, OUTPUTS)
+    column = tl.arange(0, weights.shape[1])
+    store_weights(layer, tl.arange(0, weights.shape[0]), column, weights, INPUTS, OUTPUTS)
+    tl.store(layer + INPUTS * OUTPUTS + column, bias, mask=column < OUTPUTS)
 
 
 @triton.jit
@@ -67,41 +65,43 @@ def narrow_kernel(
     """Write the outputs to `out` or, given targets, their gradients and all the others."""
     SECOND: tl.constexpr = (INPUTS + 1) * WIDTH
     THIRD: tl.constexpr = SECOND + (WIDTH + 1) * WIDTH
-    # A spare input lane holds 1, which makes the first bias an ordinary row of weights.
     lane = tl.arange(0, INPUT_LANES)
     w1 = load_weights(weights, lane, tl.arange(0, LANES), INPUTS + 1, WIDTH)
     w2, b2 = load_layer(weights + SECOND, WIDTH, WIDTH, LANES, LANES)
     w3, b3 = load_layer(weights + THIRD, WIDTH, OUTPUTS, LANES, OUTPUT_LANES)
     dw1 = tl.zeros((LANES, INPUT_LANES), tl.float32)
-    dw2, db2 = tl.zeros((LANES, LANES), tl.float32), tl.zeros((LANES, 16), tl.float32)
+    dw2, db2 = tl.zeros((LANES, LANES), tl.float32), tl.zeros((LANES, 8), tl.float32)
     dw3, db3 = tl.zeros((LANES, OUTPUT_LANES), tl.float32), tl.zeros((BLOCK, OUTPUT_LANES), tl.float32)
-    ones = tl.full((BLOCK, 16), 1.0, tl.float16)  # bias gradients are sums over samples: a product does them best
+    ones = tl.full((BLOCK, 8), 1.0, tl.float16)  # bias gradients are sums over samples: a product does them best
 
     start = tl.program_id(0).to(tl.int64) * BLOCK
+    # Loads are issued well before their use, because few programs share a multiprocessor to hide their latency.
+    upcoming = load_inputs(features, start + tl.arange(0, BLOCK), n, INPUTS, INPUT_LANES)
     while start < n:
         sample = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
-        x = load_samples(features, sample, n, INPUTS, INPUT_LANES) + (lane == INPUTS).to(tl.float16)[None, :]
+        x, upcoming = upcoming, load_inputs(features, sample + tl.num_programs(0) * BLOCK, n, INPUTS, INPUT_LANES)
+        skipped, wanted = load_outputs(sums, sample, n, OUTPUTS), load_outputs(targets, sample, n, OUTPUTS)
         h1 = relu(tl.dot(x, w1))
         h2 = relu(tl.dot(h1, w2) + b2)
-        y = add_sums(tl.dot(h2, w3) + b3, sums, sample, n, OUTPUTS)
+        y = tl.dot(h2, w3) + b3 + skipped
         if targets is None:
-            store_samples(out, sample, n, y, OUTPUTS)
+            store_outputs(out, sample, n, y, OUTPUTS)
         else:
-            dy = loss_gradient(y, targets, sample_weights, scale, sample, n, OUTPUTS, GROUP)
-            store_samples(out, sample, n, dy, OUTPUTS)
+            dy = loss_gradient(y - wanted, sample_weights, scale, sample, n, GROUP)
+            store_outputs(out, sample, n, dy, OUTPUTS)
             db3 += dy
             d3 = saturate(dy)
             dw3 = tl.dot(tl.trans(h2), d3, dw3)
-            d2 = tl.where(h2 > 0, tl.dot(d3, tl.trans(w3)), 0.0).to(tl.float16)
+            d2 = relu_gradient(tl.dot(d3, tl.trans(w3)), h2)
             dw2, db2 = tl.dot(tl.trans(h1), d2, dw2), tl.dot(tl.trans(d2), ones, db2)
-            d1 = tl.where(h1 > 0, tl.dot(d2, tl.trans(w2)), 0.0).to(tl.float16)
+            d1 = relu_gradient(tl.dot(d2, tl.trans(w2)), h1)
             dw1 = tl.dot(tl.trans(d1), x, dw1)
             store_samples(feature_gradients, sample, n, tl.dot(d1, tl.trans(w1)).to(tl.float16), INPUTS)
         start += tl.num_programs(0) * BLOCK
 
     if targets is not None:
         own = partial_gradients + tl.program_id(0) * (THIRD + (WIDTH + 1) * OUTPUTS)
-        store_weights(own, tl.trans(dw1), INPUTS + 1, WIDTH)
+        store_weights(own, lane, tl.arange(0, LANES), tl.trans(dw1), INPUTS + 1, WIDTH)
         store_layer(own + SECOND, dw2, tl.max(db2, 1), WIDTH, WIDTH)
         store_layer(own + THIRD, dw3, tl.sum(db3, 0), WIDTH, OUTPUTS)
 

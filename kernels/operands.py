@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 LONGITUDE_BITS = 47  # a longitude is a fraction of a turn; times a 16-bit ring count it fits int64
 FRACTION_BITS = 24  # of a position between two cells or two band edges: all that float32 holds
 PAGE_BITS = 3  # the scatter marks the grid rows that it touches in pages of 8
+COARSE_ROWS = 1 << 16  # nearly every batch touches the first rows, so their pages count as marked
 FIXED_POINT_UNIT = 2.0**-24  # of an int64 gradient table, whose sums do not depend on their order
 MAX_FEATURES = 16
 MAX_OUTPUTS = 16

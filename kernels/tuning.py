@@ -16,6 +16,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int = 1
     waves: int = 1  # persistent programs for each multiprocessor
+    chunk: int = 0  # units of a wide layer taken at a time; samples in a group of the scatter
 
     def options(self) -> dict[str, int]:
         # Triton 3.9 warns unless fused multiply-adds are asked for by name.
@@ -25,26 +26,28 @@ class Launch(NamedTuple):
 # Small enough for the 99 KB of shared memory of sm_86 and sm_89.
 PORTABLE = {
     "lookup": Launch(128, 4),
-    "scatter": Launch(128, 1),
-    "narrow_forward": Launch(128, 4, waves=4),
+    "scatter": Launch(128, 1, chunk=4),
+    "narrow_forward": Launch(128, 4, waves=3),
     "narrow_step": Launch(64, 4, waves=2),
-    "wide_forward": Launch(64, 4),
-    "wide_backward": Launch(64, 4),
-    "wide_weights": Launch(32, 8, stages=2),
+    "wide_forward_first": Launch(32, 4, stages=2, chunk=64),
+    "wide_forward": Launch(32, 4, stages=3, chunk=64),
+    "wide_head": Launch(64, 4, stages=3, chunk=32),
+    "wide_backward": Launch(32, 8, stages=2, chunk=64),
+    "wide_backward_first": Launch(32, 8, stages=2, chunk=64),
     "adam_touched": Launch(512, 4),
     "adam_dense": Launch(512, 4),
 }
-# Chosen with `python -m perf.gpu_suite`.
+# Chosen with `python -m perf.sweep`.
 HOPPER = PORTABLE | {
-    "narrow_step": Launch(64, 4, stages=2, waves=2),
-    "wide_forward": Launch(128, 8, stages=2),
-    "wide_backward": Launch(128, 8, stages=2),
-    "wide_weights": Launch(64, 8, stages=4),
+    "wide_forward_first": Launch(64, 8, stages=3, chunk=256),
+    "wide_forward": Launch(64, 8, stages=4, chunk=128),
+    "wide_head": Launch(128, 8, stages=4, chunk=64),
+    "wide_backward": Launch(64, 8, stages=3, chunk=128),
+    "wide_backward_first": Launch(64, 8, stages=3, chunk=128),
 }
 
-# The scatter sums a level inside each program, before any atomic, if the program's samples span at most
-# this many of its cells, or if the level is so small that every sample contends for the same addresses.
-MERGE_LIMITS = {"spanned": 2.0, "cells": 256.0}
+# The scatter sums over a whole program, or over each group, on the levels where it spans at most this many cells.
+MERGE_LIMITS = {"merged": 0.6, "grouped": 1.2}
 
 
 @cache

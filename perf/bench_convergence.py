@@ -38,7 +38,7 @@ class Curve:
             pixels = torch.randint(bench.npix, (SCORED_PIXELS,), generator=generator, device=bench.device)
             with torch.no_grad():
                 errors = self._predict(pixels) - bench.feed.store.values.flatten()[pixels]
-            rmse = float(errors.square().nanmean().sqrt()) * bench.surveyed[0].normalisation.scales[0]
+            rmse = float(errors.square().nanmean().sqrt()) * bench.survey.normalisation.scales[0]
             self.points.append((float(f"{elapsed:.4g}"), float(f"{rmse:.4g}")))
             self._began = clock(bench.device) - elapsed
         if elapsed > self._budget and not final:
@@ -68,12 +68,11 @@ def convergence(bench: Workbench) -> None:
 
 
 def _fit(bench: Workbench, preset: str) -> Curve:
-    (survey, overview), settings = bench.surveyed, bench.settings(preset)
+    (feed, survey, overview), settings = bench.loaded, bench.settings(preset)
     model = Model(settings.architecture(bench.source.info, None), bench.device).randomise(0)
-    feed = bench.feed
     curve = Curve(bench, lambda pixels: model.predict(model.pyramid.pixels(bench.nside, pixels, 1, nest=True))[0])
     if model.architecture.skip:
-        start_coarse_levels(model, overview.normalised(survey.normalisation, bench.device), deterministic=False)
+        start_coarse_levels(model, overview, deterministic=False)
         curve(final=True)
     with suppress(TimeIsUp):
         Trainer(model, feed, settings, sum(survey.counts), None).run(Progress("", None, shown=False), curve)

@@ -17,7 +17,6 @@ from fasthp.io.choices import Choices
 from fasthp.io.conversion import convert
 from fasthp.io.inputs import open_map
 from fasthp.io.ordering import to_array
-from fasthp.training.feed import Feed
 from perf.harness import ROOT, clock, measure, spread
 from perf.workbench import Workbench, zarr_store
 
@@ -34,12 +33,10 @@ print(json.dumps({"host_gb": peak / 1e9, "gpu_gb": torch.cuda.max_memory_reserve
 
 def files(bench: Workbench) -> None:
     """One column of the FITS file."""
-    host, threads = torch.device("cpu"), torch.get_num_threads()
+    host = torch.device("cpu")
 
     def load(path: Path) -> None:
-        with Feed(
-            open_map(path), bench.surveyed[0].normalisation, bench.device, windows=1, threads=threads, seed=0
-        ) as feed:
+        with bench.new_feed(path) as feed:
             feed.visit(0)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -51,8 +48,8 @@ def files(bench: Workbench) -> None:
                 copy, healpy.read_map(bench.path, nest=True), nest=True, dtype="f4", overwrite=True
             ),
             "convert: fasthp": lambda: convert(bench.path, store, Choices(), overwrite=True),
-            "to the device, normalised: FITS": lambda: load(bench.path),
-            "to the device, normalised: Zarr": lambda: load(store),
+            "to the device: FITS": lambda: load(bench.path),
+            "to the device: Zarr": lambda: load(store),
         }
         for case, work in cases.items():
             bench.record("files", case, measure(work, host, rounds=3, warmups=1), bench.npix)

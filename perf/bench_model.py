@@ -11,6 +11,7 @@ from perf.baselines import PaperRecipe, TunedTorch, mlp_alone
 from perf.harness import measure, measure_replayed
 from perf.workbench import PRESETS, Workbench
 
+LARGE_BATCH = 1 << 22
 HEALPY_POINTS = 1 << 18
 
 
@@ -47,6 +48,10 @@ def training(bench: Workbench) -> None:
             step = bench.step(preset, deterministic=deterministic)
             timing, n = measure(bench.stepper(step), bench.device, warmups=3), step.sampler.batch_size
             bench.record("training", f"{preset}: fasthp" + ", deterministic" * deterministic, timing, n, batch=n)
+    if bench.on_gpu:
+        for preset in PRESETS:
+            timing = measure(bench.stepper(bench.step(preset, batch_size=LARGE_BATCH)), bench.device, warmups=3)
+            bench.record("training", f"{preset}: fasthp", timing, min(LARGE_BATCH, bench.npix), batch=LARGE_BATCH)
 
 
 def plain_torch(bench: Workbench) -> None:
@@ -77,7 +82,7 @@ def paper_recipe(bench: Workbench) -> None:
 
 def inference(bench: Workbench) -> None:
     """Coordinates and results are on the device, except where a case says otherwise."""
-    survey, n = bench.surveyed[0], min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
+    survey, n = bench.survey, min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
     field, (theta, phi) = Field(bench.model(), survey.normalisation, survey.coverage, {}), bench.directions(n)
     bench.record("sample", "fasthp", measure(lambda: field.sample(theta=theta, phi=phi), bench.device), n)
     angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]

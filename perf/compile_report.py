@@ -22,8 +22,12 @@ from fasthp.ops.pyramid import Pyramid
 from fasthp.sphere.rings import healpix_rings
 
 DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
-LARGEST = [Network(63, 64, 2, 16), Network(224, 256, 3, 16)]  # of the narrow and of the wide kernels
-N = 4096
+LARGEST = [
+    Network(63, 64, 2, 16),
+    Network(224, 256, 3, 16),
+    Network(31, 256, 3, 16),
+]  # of the narrow and of the wide kernels
+N = 1 << 20
 
 
 @contextmanager
@@ -70,9 +74,9 @@ def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
     backend.adam(AdamState(table, table, table, table, None), Adam(1), sums)
 
 
-def launch_network_kernels(network: Network, *, grouped: bool) -> None:
-    weights, features = torch.empty(network.offsets[-1]), torch.empty(network.inputs, N).half()
-    sums = torch.empty(network.outputs, N)
+def launch_network_kernels(network: Network, n: int = N, *, grouped: bool = False) -> None:
+    weights, features = torch.empty(network.offsets[-1]), torch.empty(network.inputs, n).half()
+    sums = torch.empty(network.outputs, n)
     triton_backend().forward(network, weights, features, sums)
     triton_backend().step(network, weights, features, sums, Loss(sums, sums[0], 4) if grouped else Loss(sums))
 
@@ -104,10 +108,12 @@ def main() -> None:
     with compiling_for(arguments.capability) as compiled:
         launch_grid_kernels(2, every_variant=arguments.all)
         for network in DEFAULT, PAPER:
-            launch_network_kernels(network, grouped=False)
+            launch_network_kernels(network)
         if arguments.all:
             for width in 1, 3, 16:
                 launch_grid_kernels(width, every_variant=False)
+            for network in DEFAULT, PAPER:
+                launch_network_kernels(network, 1)  # Triton makes a constant of an argument that is 1
             for network in LARGEST:
                 launch_network_kernels(network, grouped=True)
     for kernel in compiled:

@@ -16,11 +16,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace"
-GPU_TESTS = "-k", "(triton or cuda or kernels_step) and not kernels_compile"
-SANITIZED_TESTS = (
-    "-k",
-    "triton and (autograd or groups or adam or window or finite or ordered or slopes) and not kernels_step",
-)
+KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_network.py"
+FIT_TESTS = "tests/test_kernels_step.py", "tests/test_healpix_grid.py", "tests/test_field.py", "tests/test_streaming.py"
+GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, "-k", "triton or cuda or kernels_step"
+SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups"
 
 
 class Suite:

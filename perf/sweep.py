@@ -14,17 +14,26 @@ from fasthp.ops.backend import triton_backend
 from perf.harness import measure_replayed
 from perf.workbench import Workbench, add_common_arguments
 
+WIDE_HEAD = [
+    Launch(64, 4, 2, chunk=64),
+    Launch(64, 4, 3, chunk=32),
+    Launch(64, 4, 4, chunk=32),
+    Launch(128, 8, 4, chunk=64),
+    Launch(128, 8, 5, chunk=32),
+]
+WIDE_BACKWARD = [Launch(64, 8, 4, chunk=128), Launch(32, 8, 6, chunk=128), Launch(32, 4, 3, 2, chunk=64)]
 CANDIDATES: dict[str, list[Any]] = {
-    "lookup": [Launch(64, 2), Launch(256, 8), Launch(256, 4), Launch(512, 4)],
-    "scatter": [Launch(32, 1), Launch(64, 1), Launch(256, 1), Launch(256, 2)],
-    "spanned": [0.1, 0.6, 8.0, 32.0],
-    "cells": [12.0, 48.0, 768.0],
-    "adam_touched": [Launch(256, 4), Launch(1024, 4), Launch(1024, 8), Launch(2048, 8)],
-    "narrow_forward": [Launch(64, 4, waves=5), Launch(128, 4, waves=3), Launch(128, 8, waves=2), Launch(256, 8)],
-    "narrow_step": [Launch(64, 4, waves=4), Launch(128, 8), Launch(128, 4, waves=2)],
-    "wide_forward": [Launch(128, 8), Launch(64, 4), Launch(64, 4, 2)],
-    "wide_backward": [Launch(128, 8), Launch(64, 4), Launch(64, 4, 2)],
-    "wide_weights": [Launch(64, 8, 3), Launch(32, 8, 5), Launch(128, 8, 2), Launch(32, 8, 4, 2)],
+    "lookup": [Launch(256, 4)],
+    "scatter": [Launch(block, 1, chunk=group) for block, group in ((64, 2), (64, 4), (128, 8), (128, 16), (256, 8))],
+    "merged": [0.04, 0.15, 2.5],
+    "grouped": [0.07, 0.3, 4.5],
+    "adam_touched": [Launch(1024, 4)],
+    "narrow_forward": [Launch(128, 8, waves=2)],
+    "narrow_step": [Launch(64, 4, waves=4), Launch(128, 8)],
+    "wide_forward_first": [Launch(64, 8, 2, chunk=256), Launch(64, 16, 3, chunk=256), Launch(64, 8, 3, chunk=128)],
+    "wide_forward": [Launch(64, 8, 3, chunk=128), Launch(32, 8, 5, chunk=256)],
+    "wide_head": WIDE_HEAD,
+    **dict.fromkeys(("wide_backward", "wide_backward_first"), WIDE_BACKWARD),
 }
 
 
@@ -46,10 +55,10 @@ def workloads(bench: Workbench, preset: str) -> dict[str, Callable[[], object]]:
 
     work: dict[str, Callable[[], object]] = {"lookup": lambda: model.encode(points), "scatter": scatter}
     if preset == "directions":
-        return work | {"cells": scatter}
-    work |= {"spanned": scatter, "adam_touched": lambda: [task() for task in (scatter, step.update)]}
+        return work
+    work |= {"merged": scatter, "grouped": scatter, "adam_touched": lambda: [task() for task in (scatter, step.update)]}
     if preset == "paper":
-        return work | dict.fromkeys(("wide_forward", "wide_backward", "wide_weights"), network_step)
+        return work | {name: network_step for name in CANDIDATES if name.startswith("wide")}
     return work | {
         "narrow_forward": lambda: backend.forward(model.network, model.weights, features, sums),
         "narrow_step": network_step,

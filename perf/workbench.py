@@ -17,13 +17,16 @@ from fasthp.io.inputs import open_map
 from fasthp.kernels.operands import Directions
 from fasthp.models.model import Model
 from fasthp.ops.backend import resolve_device
+from fasthp.progress import Progress
 from fasthp.training.feed import Feed
 from fasthp.training.holdout import Holdout
+from fasthp.training.memory import reading_threads
 from fasthp.training.recipe import choose_recipe
 from fasthp.training.sampler import Sampler
 from fasthp.training.settings import FitSettings
 from fasthp.training.step import Step
-from fasthp.training.survey import survey
+from fasthp.training.survey import Survey, survey
+from fasthp.training.tiles import Tiles
 from perf.harness import ROOT, Results
 
 MAPS = ROOT / "build" / "maps"
@@ -84,15 +87,24 @@ class Workbench:
         self.source = open_map(self.path)
 
     @cached_property
-    def surveyed(self) -> tuple[Any, Any]:
-        return survey(self.source, Holdout(0, 0), 4, threads=torch.get_num_threads(), progress=False)
-
-    @cached_property
-    def feed(self) -> Feed:
-        threads = torch.get_num_threads()
-        with Feed(self.source, self.surveyed[0].normalisation, self.device, windows=1, threads=threads, seed=0) as feed:
+    def loaded(self) -> tuple[Feed, Survey, Tiles]:
+        """The normalised map on the device, its survey and its overview."""
+        with self.new_feed(self.path) as feed:
+            surveyed, overview = survey(feed, Holdout(0, 0), 4, Progress("", None, shown=False))
+            feed.prepare = lambda tiles: surveyed.normalisation.apply(tiles.values)
             feed.visit(0)
-        return feed
+        return feed, surveyed, overview
+
+    @property
+    def feed(self) -> Feed:
+        return self.loaded[0]
+
+    @property
+    def survey(self) -> Survey:
+        return self.loaded[1]
+
+    def new_feed(self, path: Path) -> Feed:
+        return Feed(open_map(path), self.device, windows=1, threads=reading_threads(), seed=0)
 
     def record(self, benchmark: str, case: str, *measured: Any, **figures: Any) -> None:
         self.results.add(benchmark, case, *measured, nside=self.nside, **figures)

@@ -79,11 +79,11 @@ def test_several_columns_with_their_own_units_and_gaps(sky, device, settings):
 
 
 def test_held_out_pixels_never_reach_the_model(sky, device):
-    hidden = Holdout(0.2, 5).hides(np.arange(len(sky)))
+    hidden = Holdout(0.2, 5).hides(torch.arange(len(sky))).numpy()
     assert hidden.mean() == pytest.approx(0.2, abs=0.01)
     settings = {"nest": True, "nside_grid": 16, "holdout": 0.2, "seed": 5, "deterministic": True, "device": device}
-    field, spoiled = (fit_field(values, **settings) for values in (sky, np.where(hidden, sky.mean(), sky)))
-    np.testing.assert_allclose(field.render(), spoiled.render(), atol=1e-3)
+    field, spoiled = (fit_field(values, **settings) for values in (sky, np.where(hidden, np.float32(1e6), sky)))
+    np.testing.assert_array_equal(field.render(), spoiled.render())
     score = field.summary.fields["MAP"]
     assert score.holdout_rmse == pytest.approx(rmse(field.render()[hidden], sky[hidden]), rel=1e-3)
     assert score.rmse == pytest.approx(rmse(field.render()[~hidden], sky[~hidden]), rel=1e-3)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, FIXED_POINT_UNIT, PAGE_BITS, Directions
+from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, COARSE_ROWS, FIXED_POINT_UNIT, PAGE_BITS, Directions
 from fasthp.ops.pyramid import Pyramid
 from fasthp.sphere.rings import TURN, Region, healpix_rings, healpix_window
 
@@ -104,7 +104,7 @@ def sample_points(kind, pyramid):
 )
 def test_all_levels_and_their_transpose_agree_with_autograd(each_backend, kind, width):
     backend, device = each_backend
-    nsides, summed = [1, 8, 16] if kind != "directions" else [1, 8], min(width, 2)
+    nsides, summed = [1, 8, 32, 128] if kind != "directions" else [1, 8], min(width, 2)
     pyramid = Pyramid([healpix_rings(nside) for nside in nsides], device)
     points, theta, phi = sample_points(kind, pyramid)
     table = torch.randn(pyramid.rows, width, requires_grad=True)
@@ -122,7 +122,7 @@ def test_all_levels_and_their_transpose_agree_with_autograd(each_backend, kind, 
     touched = torch.zeros((pyramid.rows >> PAGE_BITS) + 1, dtype=torch.int8, device=device)
     backend.scatter(gradient, pyramid.stencils, points, *(c.to(device) for c in cotangents), touched)
     torch.testing.assert_close(gradient.cpu(), expected, atol=1e-4, rtol=1e-5)
-    assert touched[gradient.any(1).nonzero() >> PAGE_BITS].all()
+    assert touched[(gradient[COARSE_ROWS:].any(1).nonzero() + COARSE_ROWS) >> PAGE_BITS].all()
     assert kind != "tiles" or touched.float().mean() < 0.3
 
 

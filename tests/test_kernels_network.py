@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fasthp.kernels.operands import FIXED_POINT_UNIT, PAGE_BITS, Adam, AdamState, Loss, Network
+from fasthp.kernels.operands import COARSE_ROWS, FIXED_POINT_UNIT, PAGE_BITS, Adam, AdamState, Loss, Network
 from fasthp.ops.cpu import network as cpu_network
 
 NETWORKS = [
@@ -13,6 +13,7 @@ NETWORKS = [
     Network(1, 20, 2, 16),
     Network(22, 256, 4, 1),
     Network(7, 32, 1, 2),
+    Network(22, 100, 3, 2),
     Network(224, 100, 3, 5),
 ]
 
@@ -21,12 +22,24 @@ def relative_error(found, expected):
     return ((found.cpu().double() - expected).norm() / expected.norm()).item()
 
 
+def near_a_kink(network, weights, features):
+    values, near = features.T, torch.tensor(False)
+    for layer in network.layers(weights)[:-1]:
+        values = values @ layer[:-1] + layer[-1]
+        near, values = near | (values.abs() < 1e-3).any(1), values.relu()
+    return near
+
+
 def problem(network, n):
     """Weights and features that float16 holds exactly, sums, and targets with gaps."""
     weights = torch.cat([torch.randn(rows * columns) * (2 / rows) ** 0.5 for rows, columns in network.shapes])
     targets = torch.randn(network.outputs, n)
     targets[:, 5::17] = np.nan
-    return weights.half().float(), torch.randn(network.inputs, n).half().float(), torch.randn_like(targets), targets
+    weights, features = weights.half().float(), torch.randn(network.inputs, n).half().float()
+    # In a small batch, one unit that rounding puts on the other side of its ReLU would outweigh every other error.
+    while n < 10_000 and (redraw := near_a_kink(network, weights, features)).any():
+        features[:, redraw] = torch.randn(network.inputs, int(redraw.sum())).half().float()
+    return weights, features, torch.randn_like(targets), targets
 
 
 def reference(network, weights, features, sums, loss, rounding):
@@ -77,7 +90,8 @@ def test_step_agrees_with_autograd(each_backend, network, n):
 @pytest.mark.usefixtures("float32_training")
 @pytest.mark.parametrize("network", [NETWORKS[0], NETWORKS[3]], ids=["narrow", "wide"])
 def test_weights_and_groups(each_backend, network):
-    n = 80_016 if torch.cuda.is_available() else 2_064  # more blocks than persistent programs
+    # Enough for several runs of blocks in each persistent program, which the CPU path does not have.
+    n = 2_064 if each_backend[0].name != "triton" else 550_016 if torch.cuda.is_available() else 8_208
     weights, features, _, targets = problem(network, n)
     check_step(*each_backend, network, weights, features, None, Loss(targets, torch.rand(n), group=4))
 
@@ -115,11 +129,13 @@ def test_adam_matches_torch_on_touched_rows_and_leaves_the_rest(each_backend, wi
 
 def test_adam_skips_unmarked_pages_and_overflows(each_backend):
     backend, device = each_backend
-    values, gradients = torch.zeros(16, 1, device=device), torch.ones(16, 1, device=device)
-    gradients[:2, 0] = torch.tensor([np.inf, np.nan])
-    state = AdamState(values, gradients, torch.zeros_like(values), None, torch.tensor([1, 0], device=device).char())
+    values, gradients = torch.zeros(2, COARSE_ROWS + 16, 1, device=device)
+    gradients[-24:, 0] = torch.tensor([1] * 8 + [np.inf, np.nan] + [1] * 14)
+    touched = torch.zeros(len(values) >> PAGE_BITS, dtype=torch.int8, device=device)
+    touched[-2] = 1
+    state = AdamState(values, gradients, torch.zeros_like(values), None, touched)
     backend.adam(state, Adam(1.0, 0.0), torch.ones(2, device=device))
-    assert values[:, 0].tolist() == pytest.approx([0] * 2 + [-1] * 6 + [0] * 8, abs=1e-3)
+    assert values[-24:, 0].tolist() == pytest.approx([-1] * 8 + [0] * 2 + [-1] * 6 + [0] * 8, abs=1e-3)
 
 
 def test_adam_reads_fixed_point_gradients(triton):

@@ -10,7 +10,6 @@ from fasthp import InputError, fit_field
 from fasthp.errors import Stopped
 from fasthp.io.inputs import array_map
 from fasthp.jobs.demo import simulate_sky
-from fasthp.models.normalisation import Normalisation
 from fasthp.ops.backend import resolve_device
 from fasthp.training.checkpoint import Checkpointing
 from fasthp.training.feed import Feed
@@ -28,7 +27,7 @@ def three_blocks():
 def test_each_round_delivers_every_tile_once(device):
     values = np.arange(12 * 512**2, dtype="f4")
     source, orders = array_map(np.stack([values, -values]), nest=True), []
-    with Feed(source, Normalisation((0, 0), (1, 1)), resolve_device(device), windows=5, threads=3, seed=0) as feed:
+    with Feed(source, resolve_device(device), windows=5, threads=3, seed=0) as feed:
         for visit in range(10):
             tiles = feed.store.part(*feed.visit(visit))
             pixels = tiles.ids[:, None] * 256 + torch.arange(256, device=device)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from fasthp.io.source import BLOCK_TILES, TILE, Source, tile_pixels
 from fasthp.models.normalisation import Normalisation
@@ -25,12 +26,12 @@ def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Norma
     @lru_cache(maxsize=4 * threads + 8)
     def normalised(index: int) -> np.ndarray:
         values = source.read(*blocks[index])
-        normalisation.apply(values, values)
+        normalisation.apply(torch.from_numpy(values))
         return values.reshape(len(values), -1)
 
     def known_values(pixels: np.ndarray) -> np.ndarray:
         tile = np.searchsorted(source.tiles, pixels // TILE).clip(max=len(source.tiles) - 1)
-        known = (source.tiles[tile] == pixels // TILE) & ~holdout.hides(pixels)
+        known = (source.tiles[tile] == pixels // TILE) & ~holdout.hides(torch.from_numpy(pixels)).numpy()
         block, place = np.divmod(tile * TILE + pixels % TILE, BLOCK)
         values = np.full((len(source.info.columns), *pixels.shape), np.nan, np.float32)
         for index in np.flatnonzero(np.bincount(block[known])):
@@ -40,7 +41,7 @@ def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Norma
 
     def score(index: int) -> np.ndarray:
         pixels, truth = tile_pixels(source.tiles[slice(*blocks[index])]), normalised(index)
-        hidden = holdout.hides(pixels) & ~np.isnan(truth).all(0)
+        hidden = holdout.hides(torch.from_numpy(pixels)).numpy() & ~np.isnan(truth).all(0)
         around = known_values(
             healpy.get_all_neighbours(source.info.nside, pixels[hidden], nest=source.info.stored_nest)
         )

@@ -8,6 +8,7 @@ little-endian (offset, size) pairs, each part followed by its CRC-32C.
 
 import os
 import struct
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -73,26 +74,27 @@ class ShardReader:
     def __call__(self, start: int, stop: int) -> np.ndarray:
         first, skipped = divmod(start, self._chunk_length)
         chunks = np.empty((-(-stop // self._chunk_length) - first, self._chunk_length), self._dtype)
-        for number, chunk in enumerate(chunks, first):
-            shard, place = divmod(number, self._chunks_a_shard)
+        for shard, numbers in groupby(range(first, first + len(chunks)), lambda number: number // self._chunks_a_shard):
             path = self._folder / self._key((shard,))
             try:
-                self._decode(path, place, chunk)
+                self._decode(path, {number % self._chunks_a_shard: chunks[number - first] for number in numbers})
             except FileNotFoundError as error:
                 raise InputError(f"the shard {path} is missing: convert or copy the store again") from error
             except (ValueError, RuntimeError) as error:
                 raise InputError(f"the shard {path} is corrupt ({error}): convert or copy the store again") from error
         return chunks.ravel()[skipped : skipped + stop - start]
 
-    def _decode(self, path: Path, place: int, chunk: np.ndarray) -> None:
+    def _decode(self, path: Path, chunks: dict[int, np.ndarray]) -> None:
+        """Fill `chunks`, whose keys are their places in the shard."""
         index_bytes = self._chunks_a_shard * _INDEX_ENTRY.size + _CHECKSUM_BYTES
         with path.open("rb", buffering=0) as shard:
             index = _read_checked(shard.fileno(), max(shard.seek(0, os.SEEK_END) - index_bytes, 0), index_bytes)
-            offset, size = _INDEX_ENTRY.unpack_from(index, place * _INDEX_ENTRY.size)
-            if offset == _ABSENT:
-                chunk[:] = self._fill
-            else:
-                blosc.decompress(_read_checked(shard.fileno(), offset, size), chunk)
+            for place, chunk in chunks.items():
+                offset, size = _INDEX_ENTRY.unpack_from(index, place * _INDEX_ENTRY.size)
+                if offset == _ABSENT:
+                    chunk[:] = self._fill
+                else:
+                    blosc.decompress(_read_checked(shard.fileno(), offset, size), chunk)
 
 
 def _read_checked(descriptor: int, offset: int, size: int) -> bytes:

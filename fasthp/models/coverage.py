@@ -1,6 +1,6 @@
 """Which pixels of the input had a value."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,17 +11,22 @@ from fasthp.io.source import TILE, MapInfo, all_tiles
 from fasthp.sphere.healpix import ang2pix, is_power_of_two
 
 
-def find_toggles(tiles: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """Return the pixels at which runs of `valid` [tiles, TILE] start and stop."""
-    tile, place = np.divmod(np.flatnonzero(np.diff(valid, axis=1, prepend=False, append=False)), TILE + 1)
-    return join_toggles([(tiles[tile] * TILE + place).astype(np.int32)])
+def find_toggles(tiles: Tensor, valid: Tensor) -> Tensor:
+    """Return the pixels at which runs of `valid` [tiles, TILE] start and stop. The tiles are in increasing order."""
+    padded = torch.nn.functional.pad(valid, (1, 1))
+    tile, place = (padded[:, 1:] != padded[:, :-1]).nonzero().unbind(1)
+    return _without_pairs((tiles[tile] * TILE + place).int())
 
 
-def join_toggles(pieces: Iterable[np.ndarray]) -> np.ndarray:
-    """Join the toggles of consecutive pieces of a map. A run that starts where the last one stops is one with it."""
-    toggles = np.concatenate(list(pieces))
-    twice = np.flatnonzero(toggles[1:] == toggles[:-1])
-    return np.delete(toggles, np.r_[twice, twice + 1])
+def join_toggles(pieces: Sequence[Tensor]) -> Tensor:
+    """Join the toggles of separate parts of a map."""
+    return _without_pairs(torch.cat(list(pieces)).sort().values)
+
+
+def _without_pairs(toggles: Tensor) -> Tensor:
+    """A run that starts where the last one stops is one with it."""
+    pixels, counts = toggles.unique_consecutive(return_counts=True)
+    return pixels[counts == 1]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +13,10 @@ class Normalisation:
     means: tuple[float, ...]
     scales: tuple[float, ...]
 
-    def apply(self, values: np.ndarray, out: np.ndarray) -> None:
-        """Write normalised `values` [columns, ...] to `out`, through float64, which holds any unit."""
-        for column, target, mean, scale in zip(values, out, self.means, self.scales, strict=True):
-            np.divide(np.subtract(column, mean, dtype=np.float64), scale or 1.0, out=target, casting="same_kind")
+    def apply(self, values: Tensor) -> None:
+        """Normalise `values` [columns, ...] in place, through float64, which holds any unit."""
+        for column, mean, scale in zip(values, self.means, self.scales, strict=True):
+            column.copy_(column.double().sub_(mean).div_(scale or 1.0))
 
     def undo(self, outputs: Tensor) -> Tensor:
         """Return `outputs` [columns, n] in the map's unit, as float64."""

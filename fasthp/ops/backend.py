@@ -39,7 +39,7 @@ def triton_backend() -> Backend:
         "triton",
         torch.float16,
         torch.int64,
-        1 << 21,
+        1 << 23,
         lookup.lookup,
         scatter.scatter,
         lookup.corners,

@@ -36,6 +36,8 @@ class Checkpoints:
         self._began = self._saved_at = time.monotonic()
         self._signal = 0
         self._handlers: dict[int, Any] = {}
+        if policy.resume:
+            self._restore()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -46,7 +48,7 @@ class Checkpoints:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def restore(self) -> None:
+    def _restore(self) -> None:
         path = self._policy.path
         saved, record = read_tensors(path, "checkpoint")
         for key, value in self._identity.items():

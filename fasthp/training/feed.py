@@ -6,16 +6,21 @@ into the half of the device's store that is not being trained on.
 
 import math
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from fasthp.io.source import BLOCK_TILES, TILE, Source
-from fasthp.models.normalisation import Normalisation
+from fasthp.progress import Progress
 from fasthp.training.phases import phase
 from fasthp.training.tiles import Tiles
+
+# Where windows are large enough to stay mixed. Fewer, longer calls leave the interpreter free for the training thread.
+BLOCKS_A_READ = 4
 
 
 class Window(NamedTuple):
@@ -25,33 +30,35 @@ class Window(NamedTuple):
     stop: int
 
 
-class Feed:
-    """Splits a map's blocks into `windows` random sets in each round. With one window, the map is loaded once."""
+@dataclass
+class _Load:
+    window: Window
+    blocks: list[Future[int]]
+    prepared: bool = False
 
-    def __init__(
-        self,
-        source: Source,
-        normalisation: Normalisation,
-        device: torch.device,
-        *,
-        windows: int,
-        threads: int,
-        seed: int,
-    ) -> None:
-        self._source, self._normalisation, self._seed = source, normalisation, seed
-        self._blocks = source.blocks()
+
+class Feed:
+    """Deals a map's blocks at random to `windows` windows in each round. With one window, the map is loaded once.
+
+    Visits count through the rounds: round * windows + window, from round -1.
+    """
+
+    def __init__(self, source: Source, device: torch.device, *, windows: int, threads: int, seed: int) -> None:
+        self.info, self._source, self._seed = source.info, source, seed
+        self.prepare: Callable[[Tiles], None] | None = None  # changes each window in place, once, after it arrives
+        count, longest = len(source.tiles), BLOCKS_A_READ * BLOCK_TILES
+        self._length = longest if count >= 8 * windows * longest else BLOCK_TILES
+        self._blocks = [(start, min(start + self._length, count)) for start in range(0, count, self._length)]
         self.windows = min(windows, len(self._blocks))
-        self.capacity = min(-(-len(self._blocks) // self.windows) * BLOCK_TILES, len(source.tiles))
-        slots, columns = self.capacity * min(self.windows, 2) + 1, len(source.info.columns)
-        ids = torch.zeros(slots, dtype=torch.int64, device=device)
-        self.store = Tiles(
-            ids, ids.new_empty((columns, slots, TILE), dtype=torch.float32), source.info.nside, source.info.stored_nest
-        )
-        self.store.values[:, -1] = math.nan  # the last tile pads batches
-        self._tile_ids = torch.tensor(source.tiles, device=device)
+        self.capacity = min(-(-len(self._blocks) // self.windows) * self._length, count)
+        self.tile_ids = torch.tensor(source.tiles, device=device)
+        slots, dtype = self.capacity * min(self.windows, 2) + 1, getattr(torch, self.info.read_dtype.name)
+        values = torch.empty((len(self.info.columns), slots, TILE), dtype=dtype, device=device)
+        values[:, -1] = math.nan  # the last tile pads batches
+        self.store = Tiles(self.tile_ids.new_zeros(slots), values, self.info.nside, self.info.stored_nest)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pool, self._buffers = ThreadPoolExecutor(threads, "fasthp-feed"), threading.local()
-        self._loads: dict[int, tuple[Window, list[Future[None]]]] = {}
+        self._loads: dict[int, _Load] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -59,47 +66,49 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def prefetch(self, visit: int) -> None:
-        """Start to load the window of this visit. Visits count through the rounds: round * windows + window."""
-        visit = visit if self.windows > 1 else 0
-        if visit in self._loads:
-            return
-        for earlier in [other for other in self._loads if other % 2 == visit % 2]:
-            wait(self._loads.pop(earlier)[1])
-        order = np.random.default_rng([self._seed, visit // self.windows]).permutation(len(self._blocks))
-        blocks = [self._blocks[index] for index in np.sort(order[visit % self.windows :: self.windows])]
-        slots = np.cumsum([visit % 2 * self.capacity, *(stop - start for start, stop in blocks)]).tolist()
-        torch.cat([self._tile_ids[start:stop] for start, stop in blocks], out=self.store.ids[slots[0] : slots[-1]])
-        if self._stream is not None:  # steps that still read this half come first
-            self._stream.wait_stream(torch.cuda.current_stream())
-        loads = [self._pool.submit(self._load, *block, slot) for block, slot in zip(blocks, slots, strict=False)]
-        self._loads[visit] = Window(slots[0], slots[-1]), loads
-
-    def visit(self, visit: int) -> Window:
+    def visit(self, visit: int, bar: Progress | None = None) -> Window:
         """Wait for a window, and start to load the next in place of the last."""
-        self.prefetch(visit)
-        window, loads = self._loads[visit if self.windows > 1 else 0]
-        self.prefetch(visit + 1)
+        load = self._start(visit)
+        self._start(visit + 1)
         with phase("waiting for data"):
-            for load in loads:
-                load.result()
-        return window
+            for block in load.blocks:
+                pixels = block.result()
+                if bar is not None:
+                    bar.advance(pixels)
+        if self.prepare is not None and not load.prepared:
+            for piece in self.store.part(*load.window).pieces():
+                self.prepare(piece)
+            load.prepared = True
+        return load.window
 
-    def has_arrived(self, visit: int) -> bool:
-        return all(load.done() for load in self._loads[visit][1])
+    def arrives(self, visit: int, seconds: float) -> bool:
+        return not wait(self._start(visit).blocks, seconds).not_done
 
-    def _load(self, start: int, stop: int, slot: int) -> None:
+    def _start(self, visit: int) -> _Load:
+        visit = visit if self.windows > 1 else 0
+        if visit not in self._loads:
+            for earlier in [other for other in self._loads if other % 2 == visit % 2]:
+                wait(self._loads.pop(earlier).blocks)
+            order = np.random.default_rng([self._seed, visit // self.windows + 1]).permutation(len(self._blocks))
+            blocks = [self._blocks[index] for index in np.sort(order[visit % self.windows :: self.windows])]
+            slots = np.cumsum([visit % 2 * self.capacity, *(stop - start for start, stop in blocks)]).tolist()
+            torch.cat([self.tile_ids[start:stop] for start, stop in blocks], out=self.store.ids[slots[0] : slots[-1]])
+            if self._stream is not None:  # steps that still read this half come first
+                self._stream.wait_stream(torch.cuda.current_stream())
+            copies = [self._pool.submit(self._copy, *block, slot) for block, slot in zip(blocks, slots, strict=False)]
+            self._loads[visit] = _Load(Window(slots[0], slots[-1]), copies)
+        return self._loads[visit]
+
+    def _copy(self, start: int, stop: int, slot: int) -> int:
         values, target = self._source.read(start, stop), self.store.values[:, slot : slot + stop - start]
         if self._stream is None:
-            self._normalisation.apply(values, target.numpy())
-            return
+            target.numpy()[:] = values
+            return values[0].size
         if not hasattr(self._buffers, "pinned"):
             torch.cuda.set_stream(self._stream)  # for this thread alone
-            self._buffers.pinned = torch.empty((len(values), BLOCK_TILES, TILE), dtype=torch.float32, pin_memory=True)
+            self._buffers.pinned = torch.empty((len(values), self._length, TILE), dtype=target.dtype, pin_memory=True)
         pinned = self._buffers.pinned[:, : stop - start]
-        self._normalisation.apply(values, pinned.numpy())
+        pinned.numpy()[:] = values
         for column, staged in zip(target, pinned, strict=True):
-            column.copy_(staged, non_blocking=True)
-        copied = torch.cuda.Event(blocking=True)  # sleeps, leaving the core to the other threads
-        copied.record(self._stream)
-        copied.synchronize()
+            column.copy_(staged)  # returns when the copy is done, so the buffer is free again
+        return values[0].size

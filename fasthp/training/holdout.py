@@ -1,10 +1,12 @@
 """The random split of a map's pixels into those that are trained on and those that are held out."""
 
+import math
 from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from fasthp.io.source import Source, tile_pixels
+from fasthp.training.tiles import Tiles
 
 
 @dataclass(frozen=True)
@@ -12,27 +14,21 @@ class Holdout:
     share: float
     seed: int
 
-    def hides(self, pixels: np.ndarray) -> np.ndarray:
-        """A hash of the pixel's number decides, so the split does not depend on how the map is read."""
-        state = (pixels.astype(np.uint64) + np.uint64((self.seed << 32) + 1)) * np.uint64(0x9E3779B97F4A7C15)
+    def hides(self, pixels: Tensor) -> Tensor:
+        """A hash of the pixel's number (int64) decides, so the split depends on neither the file nor the device."""
+        state = (pixels + _signed((self.seed << 32) + 1)).mul_(_signed(0x9E3779B97F4A7C15))
         for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64's mixing
-            state ^= state >> np.uint64(shift)
-            state *= np.uint64(factor)
-        return state < np.uint64(int(self.share * 2**64))
+            state ^= (state >> shift).bitwise_and_((1 << 64 - shift) - 1)
+            state *= _signed(factor)
+        return state < int(self.share * 2**64) - 2**63
 
-    def keep(self, values: np.ndarray, tiles: np.ndarray, *, hidden: bool) -> np.ndarray:
-        """Return `values` [columns, tiles, TILE] with NaN for all but the hidden pixels, or all but the others."""
-        if not self.share and not hidden:
-            return values
-        return np.where(self.hides(tile_pixels(tiles)).reshape(values.shape[1:]) == hidden, values, np.nan)
+    def keep(self, tiles: Tiles, *, hidden: bool) -> None:
+        """Blank all but the hidden pixels, or all but the others, in place."""
+        if self.share:
+            size = tiles.values.shape[2]
+            pixels = tiles.ids[:, None] * size + torch.arange(size, device=tiles.ids.device)
+            tiles.values.masked_fill_(self.hides(pixels) != hidden, math.nan)
 
 
-class Split(Source):
-    """One side of a map's split."""
-
-    def __init__(self, source: Source, holdout: Holdout, *, hidden: bool) -> None:
-        self.info, self.tiles = source.info, source.tiles
-        self._source, self._holdout, self._hidden = source, holdout, hidden
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._holdout.keep(self._source.read(start, stop), self.tiles[start:stop], hidden=self._hidden)
+def _signed(bits: int) -> int:
+    return bits - (bits >> 63 << 64)

@@ -4,10 +4,8 @@ import math
 import os
 import re
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
@@ -15,6 +13,7 @@ from fasthp.errors import InputError
 from fasthp.io.inputs import format_size
 from fasthp.io.source import BLOCK_TILES, TILE, Source
 from fasthp.models.architecture import Architecture
+from fasthp.training.feed import BLOCKS_A_READ
 from fasthp.training.recipe import largest_batch
 from fasthp.training.settings import FitSettings
 from fasthp.training.survey import overview_factor
@@ -22,27 +21,21 @@ from fasthp.training.survey import overview_factor
 BLOCK = BLOCK_TILES * TILE
 WINDOW_BLOCKS = 32  # 8 M pixels from all over the sphere: enough to shuffle, and quick to arrive
 FEWEST_WINDOW_BLOCKS = 4
-MOST_THREADS = 16
+MOST_THREADS = 8  # more only wait for the interpreter
 RUNTIME = 300_000_000  # compilers, libraries loaded later, and what the allocator holds back
-READING = 100  # bytes that a thread needs for each pixel of the block that it decodes and surveys
+READING = 20_000_000  # the buffer of a thread that reads a file
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     windows: int  # 1 keeps the map on the device
+    windows_of_a_pass: int  # that only reads the map, such as scoring on held-out pixels
     threads: int
-    keep_blocks: bool  # from the survey, which saves reading the map twice
 
 
-class KeptBlocks(Source):
-    """Reads each block of a map once."""
-
-    def __init__(self, source: Source) -> None:
-        self.info, self.tiles, self._read = source.info, source.tiles, cache(source.read)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._read(start, stop).copy()
+def reading_threads() -> int:
+    return min(torch.get_num_threads(), MOST_THREADS)
 
 
 def parse_size(size: str | int | float) -> int:
@@ -68,17 +61,17 @@ def plan_memory(
     """
     columns, pixels, on_gpu = architecture.outputs, len(source.tiles) * TILE, device.type == "cuda"
     stored, table = columns * source.info.read_dtype.itemsize, 4 * architecture.rows * architecture.features
-    threads = min(torch.get_num_threads(), MOST_THREADS)
+    threads = reading_threads()
     overview = pixels // overview_factor(source.info, architecture)
     on_device = _training_bytes(architecture, settings, device, pixels) + (2 * table if ranks > 1 else 0)
-    on_device = max(on_device, table + 12 * columns * architecture.rows + 4 * columns * overview)
-    on_host = RUNTIME + source.held_bytes + threads * BLOCK * READING + max(overview * (stored + 4 * columns), table)
+    on_device = max(on_device, table + 12 * columns * architecture.rows + stored * overview)
+    on_host = RUNTIME + source.held_bytes + threads * (READING + 4 * BLOCKS_A_READ * BLOCK * stored) + table * on_gpu
 
     in_use = psutil.Process().memory_info().rss
     host_room = (_free_memory() if limit is None else limit - in_use) - on_host
     room = (torch.cuda.mem_get_info(device)[0] * 0.9 if on_gpu else host_room) - on_device
     share = -(-pixels // ranks)
-    whole, block = 4 * columns * share, 4 * columns * BLOCK
+    whole, block = stored * share, stored * BLOCK
     least = min(whole, 2 * FEWEST_WINDOW_BLOCKS * block)
     if on_gpu and room < least:
         needed = format_size(on_device + least)
@@ -89,10 +82,9 @@ def plan_memory(
         hint = ", or convert the input to Zarr, which streams" if source.held_bytes > table else ""
         raise InputError(f"this fit needs {needed} of memory: {remedy}; or lower --nside-grid{hint}")
 
-    if whole <= room and not stream:
-        return MemoryPlan(1, threads, ranks == 1 and stored * pixels <= (host_room if on_gpu else room - whole))
-    blocks = math.ceil(share / BLOCK)
-    return MemoryPlan(max(2, math.ceil(blocks / max(1, min(WINDOW_BLOCKS, room // (2 * block))))), threads, False)
+    window = BLOCK * max(1, min(WINDOW_BLOCKS, int(room // (2 * block))))
+    windows = 1 if whole <= room and not stream else max(2, math.ceil(share / window))
+    return MemoryPlan(windows, math.ceil(pixels / window), threads)
 
 
 def _training_bytes(architecture: Architecture, settings: FitSettings, device: torch.device, pixels: int) -> int:

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fasthp.io.source import BLOCK_TILES, TILE, Source
-from fasthp.kernels.operands import PAGE_BITS, AdamState
+from fasthp.kernels.operands import AdamState
 from fasthp.models.model import Model
 
-SHARED_ROWS = 1 << 12  # the levels up to Nside 16
+SHARED_ROWS = 1 << 12  # the levels up to Nside 16; within the rows that the optimiser always visits
 
 
 class Share(Source):
@@ -49,10 +49,8 @@ class Ranks:
         return tensor
 
     def share_gradients(self, grid: AdamState, network: AdamState) -> None:
-        assert grid.touched is not None
         self.sum(grid.gradients[:SHARED_ROWS])
         self.sum(network.gradients)
-        grid.touched[: SHARED_ROWS >> PAGE_BITS] = 1
 
     def average_borders(self, table: Tensor) -> None:
         table[self._border] = self.sum(table[self._border] * self._parts[self._border])

@@ -43,6 +43,14 @@ def choose_recipe(settings: FitSettings, architecture: Architecture, pixels: int
         # at once. So the grid needs no momentum, and an epsilon of a typical gradient keeps the few pixels
         # that a tile gives to the cells on its border from moving them as far.
         rate = settings.lr or 0.02
-        return Recipe(TILE, batch_size, Adam(rate, 0.0, 0.9, 1.0), Adam(rate / 2, 0.9, 0.99), 1.0, stalls=1, repeats=2)
+        return Recipe(
+            TILE,
+            batch_size,
+            Adam(rate, 0.0, 0.9, 1.0),
+            Adam(rate / 2, 0.9, 0.99),
+            1.0,
+            stalls=1,
+            repeats=4 if settings.epochs else 2,
+        )
     adam = Adam(settings.lr or 3e-3, 0.9, 0.99, decay=0.01)
     return Recipe(1, batch_size, adam, adam, 64.0, stalls=3, repeats=1)

@@ -47,4 +47,4 @@ class Sampler:
         slots = self._edges[:-1] + (self._offsets + self._turn) % self.steps
         slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
         tiles = ids[slots] if self._split == 1 else ids[slots // self._split] * self._split + slots % self._split
-        return tiles, values.view(len(values), -1, self.tile).index_select(1, slots).flatten(1)
+        return tiles, values.view(len(values), -1, self.tile)[:, slots].flatten(1).float()

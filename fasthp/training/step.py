@@ -29,10 +29,12 @@ class Step:
         """Take this step of the sampler's pass, with the recipe's rates times `rate`."""
         self.sampler.seek(step)
         self._clock[0].fill_(rate * self.start_error)
-        self._replays[0](self.differentiate)
-        if ranks is not None:
+        if ranks is None:
+            self._replays[0](lambda: [work() for work in (self.differentiate, self.update)])
+        else:
+            self._replays[0](self.differentiate)
             ranks.share_gradients(self.grid, self.network)
-        self._replays[1](self.update)
+            self._replays[1](self.update)
 
     def differentiate(self) -> None:
         model, sampler, store = self.model, self.sampler, self.sampler.store

@@ -1,129 +1,105 @@
-"""One pass over a map, on the host, that learns all that must be known before a fit."""
+"""One pass over a map, on the device, that learns all that must be known before a fit."""
 
 import math
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.io.source import TILE, MapInfo, Source
+from fasthp.io.source import TILE, MapInfo
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage, find_toggles, join_toggles
 from fasthp.models.normalisation import Normalisation
 from fasthp.progress import Progress
+from fasthp.training.feed import Feed
 from fasthp.training.holdout import Holdout
 from fasthp.training.tiles import Tiles
 
 
 @dataclass(frozen=True)
 class Survey:
-    coverage: Coverage  # of all valid pixels
-    spans: tuple[float, ...]  # largest minus smallest valid value of each column, for the PSNR
-    normalisation: Normalisation  # from the pixels that are trained on, as is all below
-    counts: tuple[int, ...]
+    coverage: Coverage  # of all valid pixels, as are the spans and the checksum
+    spans: tuple[float, ...]  # largest minus smallest value of each column, for the PSNR
     checksum: int
-
-
-class Overview(NamedTuple):
-    """A map of the means of the trained pixels, in the map's unit."""
-
-    source: Source
-    values: np.ndarray  # [columns, tiles, TILE / factor]
-
-    def normalised(self, normalisation: Normalisation, device: torch.device) -> Tiles:
-        info, values = self.source.info, np.empty(self.values.shape, np.float32)
-        for start, stop in self.source.blocks():
-            normalisation.apply(self.values[:, start:stop], values[:, start:stop])
-        nside = info.nside // math.isqrt(TILE // values.shape[2])
-        ids = torch.tensor(self.source.tiles, device=device)
-        return Tiles(ids, torch.from_numpy(values).to(device), nside, info.stored_nest)
-
-
-class _Block(NamedTuple):
-    """One column of one block."""
-
-    toggles: np.ndarray
-    low: float
-    high: float
-    trained: int
-    mean: float
-    deviation: float
+    counts: tuple[int, ...]  # of the pixels that are trained on, as is the normalisation
+    normalisation: Normalisation
 
 
 def overview_factor(info: MapInfo, architecture: Architecture) -> int:
-    """Return how many pixels make one of the overview, a map of means which is as fine as the grid."""
+    """Return how many pixels make one of the overview: a map of means, as fine as the grid, for the pyramid start."""
     if not architecture.skip:
-        return TILE  # only the pyramid start reads the overview
+        return TILE
     return min(max(info.nside // architecture.nside, 1) ** 2, TILE) if info.stored_nest else 1
 
 
-def survey(source: Source, holdout: Holdout, factor: int, *, threads: int, progress: bool) -> tuple[Survey, Overview]:
-    overview = np.empty((len(source.info.columns), len(source.tiles), TILE // factor), source.info.read_dtype)
-
-    def visit(block: tuple[int, int]) -> tuple[list[_Block], int]:
-        values, tiles = source.read(*block), source.tiles[slice(*block)]
-        trained = holdout.keep(values, tiles, hidden=False)
-        outs = overview[:, slice(*block)]
-        return [_study(tiles, *columns) for columns in zip(values, trained, outs, strict=True)], zlib.crc32(values)
-
-    blocks, checksums = [], []
-    with ThreadPoolExecutor(threads) as pool, Progress("reading", len(source.tiles) * TILE, shown=progress) as bar:
-        for (start, stop), (columns, checksum) in zip(source.blocks(), pool.map(visit, source.blocks()), strict=True):
-            blocks.append(columns)
-            checksums.append(checksum)
-            bar.advance((stop - start) * TILE)
-    checksum = zlib.crc32(np.r_[checksums, source.tiles])
-    return _combine(source.info, list(zip(*blocks, strict=True)), checksum), Overview(source, overview)
-
-
-def _study(tiles: np.ndarray, values: np.ndarray, trained: np.ndarray, overview: np.ndarray) -> _Block:
-    low, high = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
-    valid = ~np.isnan(trained)
-    toggles = find_toggles(tiles, ~np.isnan(values))
-    count = int(np.count_nonzero(valid))
-    if not count:
-        overview[:] = np.nan
-        return _Block(toggles, low, high, 0, 0.0, 0.0)
-    # From 0 to 1, so that squares neither overflow nor underflow in any unit.
-    span = high - low or 1.0
-    unit = np.subtract(trained, low, dtype=np.float64)
-    unit /= span
-    np.fmax(unit, 0, out=unit)  # NaN adds nothing
-    sums, counts = (_sum_groups(array, overview.size) for array in (unit, valid.view(np.uint8).astype(np.uint16)))
-    with np.errstate(invalid="ignore"):
-        overview[:] = (sums / counts * span + low).reshape(overview.shape)
-    mean, mean_square = sums.sum() / count, np.einsum("ij,ij->", unit, unit) / count
-    return _Block(toggles, low, high, count, low + span * mean, span * np.sqrt(max(mean_square - mean**2, 0)))
+def survey(feed: Feed, holdout: Holdout, factor: int, bar: Progress) -> tuple[Survey, Tiles]:
+    """Go through round -1, blanking held-out pixels. Return the survey and the normalised overview."""
+    store, info = feed.store, feed.info
+    means = store.values.new_empty((len(store.values), len(feed.tile_ids), TILE // factor))
+    toggles: list[list[Tensor]] = [[] for _ in info.columns]
+    figures, checksum = [], store.ids.new_zeros(())
+    for visit in range(-feed.windows, 0):
+        for piece in store.part(*feed.visit(visit, bar)).pieces():
+            for found, valid in zip(toggles, piece.values == piece.values, strict=True):
+                found.append(find_toggles(piece.ids, valid))
+            checksum += _checksum(piece)
+            extremes = _extremes(piece.values)
+            holdout.keep(piece, hidden=False)
+            moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, factor)
+            figures.append(torch.cat([extremes, moments]))
+    columns = torch.stack(figures).permute(2, 1, 0).cpu().numpy()
+    spans, counts, centres, scales = zip(*map(_combine, (c.name for c in info.columns), columns), strict=True)
+    normalisation = Normalisation(centres, scales)
+    overview = Tiles(feed.tile_ids, means, info.nside // math.isqrt(factor), info.stored_nest)
+    for piece in overview.pieces():
+        normalisation.apply(piece.values)
+    coverage = Coverage(info, tuple(map(join_toggles, toggles)))
+    return Survey(coverage, spans, int(checksum), counts, normalisation), overview
 
 
-def _sum_groups(values: np.ndarray, groups: int) -> np.ndarray:
-    values = values.reshape(-1)
-    while len(values) > groups:  # several times faster than summing along a short axis
-        values = values[::2] + values[1::2]
+def _checksum(tiles: Tiles) -> Tensor:
+    """A sum of the values' bits, weighted by their places, that wraps around and so has no order."""
+    words = tiles.values.nan_to_num(0.0).view(torch.int32)
+    places = torch.arange(1, 2 * words[:, 0].numel(), 2, dtype=torch.int32, device=words.device)
+    return ((words * places.view(len(words), 1, -1)).sum(2, dtype=torch.int32) * (2 * tiles.ids + 1)).sum()
+
+
+def _extremes(values: Tensor) -> Tensor:
+    """Return [2, columns] in float64: the smallest and largest value, infinite if there is none."""
+    low, high = values.nan_to_num(math.inf).amin((1, 2)), values.nan_to_num(-math.inf).amax((1, 2))
+    return torch.stack([low, high]).double()
+
+
+def _moments(values: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    """Return the count, mean and deviation, [3, columns], and the means of groups of `factor` pixels."""
+    low, high = _extremes(values)[..., None, None]
+    span = torch.where(high > low, high - low, 1.0)
+    unit = (values - low).div_(span).nan_to_num_(0.0)  # from 0 to 1, so that squares are safe in any unit
+    sums, counts = _sum_groups(unit, factor), _sum_groups((values == values).short(), factor)
+    count = counts.sum((1, 2), keepdim=True)
+    mean, mean_square = sums.sum((1, 2), keepdim=True) / count, unit.square().sum((1, 2), keepdim=True) / count
+    moments = count, low + span * mean, span * (mean_square - mean**2).clamp(min=0).sqrt()
+    return torch.stack(moments).flatten(1), (sums / counts * span + low).to(values.dtype)
+
+
+def _sum_groups(values: Tensor, factor: int) -> Tensor:
+    for _ in range(factor.bit_length() - 1):  # several times faster than summing along a short axis
+        values = values[..., ::2] + values[..., 1::2]
     return values
 
 
-def _combine(info: MapInfo, columns: list[tuple[_Block, ...]], checksum: int) -> Survey:
-    spans, means, scales, counts = [], [], [], []
-    for place, column in enumerate(info.columns):
-        filled = [block for block in columns[place] if block.trained] if columns else []
-        if not filled:
-            raise InputError(f"every pixel of {column.name} is missing, masked or held out: there is nothing to fit")
-        low, high, count, mean, deviation = np.array([block[1:] for block in filled]).T
-        share, span = count / count.sum(), float(high.max() - low.min())
-        if not np.isfinite(span):
-            raise InputError(f"the values of {column.name} span more than float64 holds")
-        centre = float(low.min() + share @ (mean - low.min()))
-        spread = np.hypot(deviation, mean - centre) / (span or 1.0)
-        spans.append(float(np.nanmax([b.high for b in columns[place]]) - np.nanmin([b.low for b in columns[place]])))
-        means.append(centre)
-        scales.append(span * float(np.sqrt(share @ spread**2)))
-        counts.append(int(count.sum()))
-    toggles = tuple(torch.from_numpy(join_toggles(block.toggles for block in blocks)) for blocks in columns)
-    return Survey(
-        Coverage(info, toggles), tuple(spans), Normalisation(tuple(means), tuple(scales)), tuple(counts), checksum
-    )
+def _combine(name: str, pieces: np.ndarray) -> tuple[float, int, float, float]:
+    """From one column's figures, [5, pieces], return its span, count, mean and standard deviation."""
+    span = float(pieces[1].max()) - float(pieces[0].min())
+    count, mean, deviation = pieces[2:, pieces[2] > 0]
+    if not len(count):
+        raise InputError(f"every pixel of {name} is missing, masked or held out: there is nothing to fit")
+    if not math.isfinite(span):
+        raise InputError(f"the values of {name} span more than float64 holds")
+    share = count / count.sum()
+    centre = float(mean[0] + share @ (mean - mean[0]))
+    spread = np.hypot(deviation, mean - centre)
+    largest = float(spread.max())
+    return span, int(count.sum()), centre, largest * math.sqrt(share @ (spread / (largest or 1.0)) ** 2)

@@ -1,6 +1,7 @@
 """The training loop. A round visits every window of the map, and makes one or more passes over each."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,6 +22,9 @@ from fasthp.training.step import Step
 
 SMALLEST_START_ERROR = 1e-6
 PROBE_TILES = 1024
+MOST_REUSES = 20  # extra passes over one window
+STEPS_AHEAD = 4  # queued on the GPU while the next window is awaited
+POLL_SECONDS = 2e-4
 
 
 @dataclass
@@ -32,7 +36,7 @@ class Position:
     start_error: float | None = None
     errors: list[float] = field(default_factory=list)  # of each pass as it trained, in standard deviations
     stalls: int = 0
-    tiles_seen: float = 0
+    passes: float = 0  # over the map
     seconds: float = 0  # spent in the runs before this one
 
 
@@ -45,6 +49,7 @@ class Trainer:
         self._sampler = Sampler(feed.store, feed.capacity, self._recipe.tile, self._recipe.batch_size)
         self._step = Step(model, self._recipe, self._sampler, deterministic=settings.deterministic)
         self._round_errors = model.table.new_zeros(self._recipe.repeats, dtype=torch.float64)
+        self._queued: deque[torch.cuda.Event] = deque(maxlen=STEPS_AHEAD)  # the ends of the latest steps
         self._finest: LevelFit | None = None
         if model.architecture.skip:
             self._finest = LevelFit(model, model.pyramid.levels - 1, deterministic=settings.deterministic)
@@ -90,14 +95,20 @@ class Trainer:
         for repeat in range(position.step // sampler.steps, self._repeats()):
             sampler.shuffle(window, [self._settings.seed, position.visit, repeat])
             for step in range(position.step % sampler.steps, sampler.steps):
-                self._step(step, self._rate(repeat + step / sampler.steps), self.ranks)
-                position.step, position.tiles_seen = position.step + 1, position.tiles_seen + tiles / sampler.steps
+                self._take_step(window, step, repeat)
+                position.step += 1
                 if step + 1 == sampler.steps:
                     self._round_errors[repeat] += self._step.take_squared_error()
                 bar.advance(tiles * TILE // sampler.steps)
                 pause()
         if self._may_reuse():
             self._reuse(window)
+
+    def _take_step(self, window: Window, step: int, repeat: int) -> None:
+        self._step(step, self._rate(repeat + step / self._sampler.steps), self.ranks)
+        self.position.passes += (window.stop - window.start) / len(self.feed.tile_ids) / self._sampler.steps
+        if self._may_reuse():
+            self._queued.append(torch.cuda.current_stream().record_event())
 
     def _may_reuse(self) -> bool:
         """Whether the number of passes may follow the speed of the disk."""
@@ -106,16 +117,14 @@ class Trainer:
 
     def _reuse(self, window: Window) -> None:
         """Go on training on this window until the next has arrived, rather than leave the GPU idle."""
-        sampler, queued = self._sampler, [torch.cuda.Event(), torch.cuda.Event()]
-        for extra in range(sampler.steps * MOST_PASSES // 10):
-            queued[extra % 2].synchronize()  # two steps ahead keep the GPU busy, and delay the next window little
-            if self.feed.has_arrived(self.position.visit + 1):
-                break
+        sampler, extra = self._sampler, 0
+        while extra < MOST_REUSES * sampler.steps and not self.feed.arrives(self.position.visit + 1, POLL_SECONDS):
+            if self._queued and not self._queued[0].query():
+                continue
             if extra % sampler.steps == 0:
                 sampler.shuffle(window, [self._settings.seed, self.position.visit, self._recipe.repeats + extra])
-            self._step(extra % sampler.steps, self._rate(0))
-            queued[extra % 2].record()
-            self.position.tiles_seen += (window.stop - window.start) / sampler.steps
+            self._take_step(window, extra % sampler.steps, 0)
+            extra += 1
         self._step.take_squared_error()
 
     def _rate(self, passes_in_visit: float) -> float:

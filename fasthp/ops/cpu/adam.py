@@ -7,7 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from fasthp.kernels.operands import PAGE_BITS, Adam, AdamState
+from fasthp.kernels.operands import COARSE_ROWS, PAGE_BITS, Adam, AdamState
 from fasthp.ops.cpu.jit import inline, parallel, run
 
 DENSE_PAGE = 256
@@ -21,6 +21,7 @@ def adam(state: AdamState, settings: Adam, clock: Tensor) -> None:
         page, touched = DENSE_PAGE, torch.ones(-(-state.values.numel() // DENSE_PAGE), dtype=torch.int8)
     else:
         page, touched = state.values.shape[1] << PAGE_BITS, state.touched
+        touched[: COARSE_ROWS >> PAGE_BITS] = 1
     means = state.values[:0] if state.means is None else state.means
     corrections = 1 / (1 - settings.beta1**step), 1 / (1 - settings.beta2**step)
     numbers = tuple(np.float32(number) for number in (settings.rate * factor, *settings[1:], *corrections))
