@@ -25,6 +25,7 @@ def fit_field(
     nest: bool | None = None,
     field: str | int | Sequence[str | int] | None = None,
     hdu: int | None = None,
+    multiorder_nside: int | None = None,
     mask: Map | None = None,
     device: str | torch.device | None = None,
     max_memory: str | int | None = None,
@@ -50,6 +51,7 @@ def fit_field(
     choices: dict[str, Any] = {
         "fields": field,
         "hdu": hdu,
+        "multiorder_nside": multiorder_nside,
         "ordering": {True: "nested", False: "ring", None: None}[nest],
     }
     if mask is not None and not isinstance(mask, str | os.PathLike):

@@ -1,6 +1,7 @@
 """What every command shares: one-line errors and exit status 2."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -31,10 +32,17 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--hdu", type=int, metavar="N", help="FITS extension (default: the first that is a map)")
         self.add_argument("--ordering", choices=["ring", "nested"], help="for an input that does not say")
+        self.add_argument(
+            "--multiorder-nside",
+            type=int,
+            metavar="N",
+            help="to flatten a multi-order map at (default: finest, to 512)",
+        )
 
     def run(self, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None) -> None:
         """Parse `argv` and call `command`, turning the user's mistakes into one line."""
         arguments = self.parse_args(argv)
+        previous = signal.signal(signal.SIGTERM, _stop)
         try:
             command(arguments)
         except (InputError, OSError) as error:
@@ -43,3 +51,10 @@ class Parser(argparse.ArgumentParser):
             self.exit(128 + stop.signal_number, f"{self.prog}: {stop}\n")
         except KeyboardInterrupt:
             sys.exit(130)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    """Unwind, unlike the default action, so that unfinished outputs are removed."""
+    raise Stopped("stopped", number)

@@ -11,7 +11,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("input", metavar="IN.fits", help="the map to read")
     parser.add_argument("output", metavar="OUT.zarr", help="the store to write")
     parser.add_map_choices("all")
-    parser.add_argument("--nside", type=int, metavar="N", help="for a multi-order map (default: its finest, up to 512)")
     parser.add_argument("--verify", action="store_true", help="read the store back and compare every value")
     parser.add_overwrite()
     parser.run(_convert, argv)
@@ -22,7 +21,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     from fasthp.io.conversion import convert
     from fasthp.io.inputs import format_size, size_on_disk
 
-    choices = Choices(arguments.field or (), True, arguments.hdu, arguments.ordering, arguments.nside)
+    choices = Choices(arguments.field or (), True, arguments.hdu, arguments.ordering, arguments.multiorder_nside)
     source = convert(
         arguments.input,
         arguments.output,

@@ -77,7 +77,7 @@ class Field:
         theta, phi = _directions(lon, lat, theta, phi, home)
         check_colatitude(theta)
         pieces = (angle.flatten().split(self.model.backend.batch_size) for angle in (theta, phi))
-        values = torch.cat([self._at_directions(*piece, fill_gaps).to(home) for piece in zip(*pieces, strict=True)], 1)
+        values = torch.cat([self._at_directions(t, p, fill_gaps).to(home) for t, p in zip(*pieces, strict=True)], 1)
         values = values.view(len(values), *theta.shape).squeeze(0)
         return values.numpy()[()] if given is None else values
 

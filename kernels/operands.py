@@ -78,7 +78,7 @@ class Network(NamedTuple):
 
     @property
     def narrow(self) -> bool:
-        """Whether a GPU holds its whole training step in registers."""
+        """Whether its whole training step fits a GPU's registers, or a CPU's first-level cache."""
         return self.depth == 2 and self.width <= 64 and self.inputs < 64
 
     @property

@@ -20,7 +20,6 @@ from fasthp.kernels.wide_forward import forward_kernel
 from fasthp.kernels.wide_head import head_kernel
 
 ALIGNMENT = 128  # samples: every block size divides it
-LONG_RUN = 32  # blocks in one pipelined loop, for batches that give every program several
 FUSED_INPUTS = 31  # the most features whose layer is fused into the next
 
 
@@ -39,9 +38,7 @@ class _Pass:
         self.network, self.weights, self.rounded = network, weights, weights.half()
         self.n, self.launches = features.shape[1], tuning.launches(features.device)
         self.multiprocessors = tuning.card(features.device).multiprocessors
-        self.run = LONG_RUN if self.n >= LONG_RUN * ALIGNMENT * self.multiprocessors else 1
-        whole = self.run * ALIGNMENT  # so that the stored activations need no masks
-        self.rows = triton.cdiv(self.n, whole) * whole
+        self.rows = triton.cdiv(self.n, ALIGNMENT) * ALIGNMENT  # so that the stored activations need no masks
         self.fused = network.depth > 2 and network.inputs <= FUSED_INPUTS
         self.layers = range(self.fused, network.depth)
         if not self.fused:
@@ -102,12 +99,12 @@ class _Pass:
         return out
 
     def _persistent(self, name: str, layer: int, lanes: int) -> tuple[tuple[int, int], dict[str, Any]]:
-        """Return the grid and arguments of a kernel whose programs divide `lanes` units, and the samples, among them."""
+        """Return the grid and arguments of a kernel whose programs share out `lanes` units and the samples."""
         fused = self.fused and layer == 1
         launch = self.launches[f"{name}_first" if fused else name]
-        units, runs = min(launch.chunk, lanes), self.rows // (self.run * launch.block)
-        grid = lanes // units, min(runs, max(1, launch.waves * self.multiprocessors * units // lanes))
-        sizes = {"n": self.n, "runs": runs, "FEATURES": self.network.inputs * fused, "UNITS": units, "RUN": self.run}
+        units, blocks = min(launch.chunk, lanes), self.rows // launch.block
+        grid = lanes // units, min(blocks, max(1, launch.waves * self.multiprocessors * units // lanes))
+        sizes = {"n": self.n, "blocks": blocks, "FEATURES": self.network.inputs * fused, "UNITS": units}
         return grid, sizes | self._shape(layer) | launch.options()
 
     def _shape(self, layer: int) -> dict[str, Any]:

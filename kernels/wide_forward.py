@@ -6,14 +6,14 @@ import triton.language as tl
 from fasthp.kernels.layers import load_bias, load_inputs, load_weights, relu
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def forward_kernel(
     rounded: tl.tensor,
     weights: tl.tensor,
     inputs: tl.tensor,
     hidden: tl.tensor,
     n: tl.tensor,
-    runs: tl.tensor,
+    blocks: tl.tensor,
     OFFSET: tl.constexpr,
     FEATURES: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -21,12 +21,11 @@ def forward_kernel(
     INPUT_LANES: tl.constexpr,
     LANES: tl.constexpr,
     UNITS: tl.constexpr,
-    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Apply the layer at OFFSET in `weights`, whose float16 copy is `rounded`, to `inputs` [rows, INPUT_LANES].
 
-    A program keeps the weights of UNITS outputs through all its runs of samples. With FEATURES, `inputs` is
+    A program keeps the weights of UNITS outputs through all its blocks of samples. With FEATURES, `inputs` is
     [FEATURES, n] and passes through the first layer on the way.
     """
     unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS), tl.arange(0, INPUT_LANES)
@@ -34,15 +33,10 @@ def forward_kernel(
     bias, row = tl.trans(load_bias(weights + OFFSET, unit, INPUTS, WIDTH)), tl.arange(0, BLOCK)[:, None]
     if FEATURES:
         first = tl.trans(load_weights(rounded, tl.arange(0, 32), lane, FEATURES + 1, INPUTS))
-    run = tl.program_id(1)
-    while run < runs:
-        for block in range(RUN):  # Triton pipelines only a `for`, and its interpreter needs that to be constant
-            start = (run * RUN + block).to(tl.int64) * BLOCK
-            if FEATURES:
-                given = relu(tl.dot(first, tl.trans(load_inputs(inputs, start + tl.arange(0, BLOCK), n, FEATURES, 32))))
-            else:
-                given = tl.trans(tl.load(inputs + start * INPUT_LANES + (row * INPUT_LANES + lane[None, :])))
-            tl.store(
-                hidden + start * LANES + (row * LANES + unit[None, :]), tl.trans(relu(tl.dot(layer, given) + bias))
-            )
-        run += tl.num_programs(1)
+    for block in range(tl.program_id(1), blocks, tl.num_programs(1)):
+        start = tl.cast(block, tl.int64) * BLOCK
+        if FEATURES:
+            given = relu(tl.dot(first, tl.trans(load_inputs(inputs, start + tl.arange(0, BLOCK), n, FEATURES, 32))))
+        else:
+            given = tl.trans(tl.load(inputs + start * INPUT_LANES + (row * INPUT_LANES + lane[None, :])))
+        tl.store(hidden + start * LANES + (row * LANES + unit[None, :]), tl.trans(relu(tl.dot(layer, given) + bias)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fasthp.models.architecture import Architecture
-from fasthp.ops.cpu.network import TRAINING_DTYPE
+from fasthp.ops.cpu.wide import TRAINING_DTYPE
 from fasthp.sphere.rings import healpix_rings
 from fasthp.training.graph import Replay
 from fasthp.training.sampler import Sampler
@@ -61,7 +61,7 @@ class TunedTorch(nn.Module):
 
     Each pixel's ring and longitude, and each ring's neighbours on every level, are tables on the device.
     The lookup, the network and the loss are compiled together under autocast, Adam is fused, and on a GPU the
-    step is a CUDA graph. With `replicated`, samples read copies of the coarse levels, which spreads the
+    step is a CUDA graph. There, samples also read copies of the coarse levels, which spreads the
     atomics of the backward pass. The special case at the poles is left out, in this baseline's favour.
     """
 
@@ -69,12 +69,10 @@ class TunedTorch(nn.Module):
     cells: Tensor
     shares: Tensor
 
-    def __init__(
-        self, architecture: Architecture, sampler: Sampler, *, replicated: bool, compiled: bool = True
-    ) -> None:
+    def __init__(self, architecture: Architecture, sampler: Sampler) -> None:
         super().__init__()
         self.sampler, self.skip = sampler, architecture.skip
-        self.replicated_rows = min(REPLICATED_ROWS, architecture.rows) if replicated else 0
+        self.replicated_rows = min(REPLICATED_ROWS, architecture.rows) if sampler.store.ids.is_cuda else 0
         self.table = nn.Parameter(1e-2 * torch.randn(architecture.rows, architecture.features))
         self.padding = -architecture.network.inputs % 8  # tensor cores want multiples of 8
         self.mlp = plain_mlp(architecture, architecture.network.inputs + self.padding)
@@ -84,7 +82,7 @@ class TunedTorch(nn.Module):
         self.to(self.device)
         on_gpu = self.device.type == "cuda"
         self.optimiser = torch.optim.Adam(self.parameters(), 3e-3, (0.9, 0.99), 1e-15, fused=True, capturable=on_gpu)
-        self._loss: Callable[..., Tensor] = torch.compile(self.loss, dynamic=False) if compiled else self.loss
+        self._loss: Callable[..., Tensor] = torch.compile(self.loss, dynamic=False)
         self._replay = Replay(self.device)
 
     def features(self, pixels: Tensor) -> Tensor:
@@ -94,11 +92,12 @@ class TunedTorch(nn.Module):
         shift, share = self.shares[ring.int()].unbind(-1)
         along = turns[:, None, None] * count - shift
         west, east_share = along.floor().int(), along - along.floor()
-        table, rows = self.table, (offset + west % count, offset + (west + 1) % count)
+        table: Tensor = self.table
+        rows = [offset + west % count, offset + (west + 1) % count]
         if self.replicated_rows:
             table = torch.cat([table, table[: self.replicated_rows].repeat(REPLICAS, 1)])
             copy = len(self.table) + torch.arange(len(pixels), device=pixels.device) % REPLICAS * self.replicated_rows
-            rows = tuple(torch.where(row < self.replicated_rows, row + copy[:, None, None], row) for row in rows)
+            rows = [torch.where(row < self.replicated_rows, row + copy[:, None, None], row) for row in rows]
         mixed = torch.lerp(table[rows[0]], table[rows[1]], east_share[..., None])
         return (mixed * share[..., None]).sum(2)
 
@@ -141,9 +140,7 @@ def _tables(architecture: Architecture, nside: int) -> dict[str, np.ndarray]:
     }
 
 
-def mlp_alone(
-    architecture: Architecture, batch_size: int, device: torch.device, *, compiled: bool
-) -> Callable[[], object]:
+def mlp_alone(architecture: Architecture, batch_size: int, device: torch.device) -> Callable[[], object]:
     """Return the network's forward and backward pass, to its inputs too, with no grid and no optimiser."""
     inputs = architecture.network.inputs + -architecture.network.inputs % 8
     mlp, targets = plain_mlp(architecture, inputs).to(device), torch.randn(batch_size, 1, device=device)
@@ -153,5 +150,5 @@ def mlp_alone(
         with autocast(device):
             return (mlp(features).float() - targets).square().mean()
 
-    chosen = torch.compile(loss, dynamic=False) if compiled else loss
-    return lambda: torch.autograd.grad(chosen(), [features, *mlp.parameters()])
+    compiled = torch.compile(loss, dynamic=False)
+    return lambda: torch.autograd.grad(compiled(), [features, *mlp.parameters()])

@@ -56,12 +56,12 @@ def convergence(bench: Workbench) -> None:
             _fit(bench, preset)
         _fit(bench, preset).record(f"fasthp, {preset}")
     # Plain PyTorch learns fastest from random pixels, with the narrow network.
-    sampler = bench.step("paper").sampler
-    plain = TunedTorch(bench.model().architecture, sampler, replicated=bench.on_gpu)
-    turns = bench.turns(sampler)
+    random_pixels = bench.step("paper")
+    plain = TunedTorch(bench.model().architecture, random_pixels.sampler)
+    step = bench.stepper(random_pixels, plain.step)
     for _ in range(2):  # compiling and capturing are not timed
-        plain.step(next(turns))
-    _train(Curve(bench, plain), lambda: plain.step(next(turns))).record("plain PyTorch")
+        step()
+    _train(Curve(bench, plain), step).record("plain PyTorch")
     values = bench.feed.store.values.flatten()[: bench.npix]
     recipe = PaperRecipe(bench.model("paper").architecture, bench.nside, values, min(1 << 18, bench.npix))
     _train(Curve(bench, recipe), recipe.step).record("the paper's recipe")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import healpy
@@ -17,7 +18,7 @@ from fasthp.io.choices import Choices
 from fasthp.io.conversion import convert
 from fasthp.io.inputs import open_map
 from fasthp.io.ordering import to_array
-from perf.harness import ROOT, clock, measure, spread
+from perf.harness import ROOT, measure, spread
 from perf.workbench import Workbench, zarr_store
 
 # A fresh process reads its own peak: a child's rusage would count the memory of the benchmark that forked it.
@@ -56,27 +57,27 @@ def files(bench: Workbench) -> None:
 
 
 def fits(bench: Workbench) -> None:
-    """`fit_field` from the Zarr store, to the end of its scoring. `per_second` counts training time alone."""
-    store = zarr_store(bench.path)
-    for case, options in {"resident": {}, "streamed": {"stream": True}}.items():
-        runs = []
-        for _ in range(6 if bench.on_gpu else 2):
-            began = clock(bench.device)
-            summary = fit_field(store, nside_grid=bench.nside // 2, device=bench.device, **options).summary
-            assert summary is not None
-            runs.append((clock(bench.device) - began, summary))
-        whole, summary = sorted(runs[1:], key=lambda run: run[0])[len(runs[1:]) // 2]
-        (score,) = summary.fields.values()
-        timing = spread([summary.train_seconds for _, summary in runs[1:]])
-        bench.record(
-            "fit", case, timing, summary.samples, whole_seconds=whole, rmse=score.rmse, samples=summary.samples
-        )
+    """`fit_field` from the Zarr store, from the first read to the last step. The two cases take turns."""
+    store, runs = zarr_store(bench.path), defaultdict(list)
+    for _ in range(8 if bench.on_gpu else 2):
+        for case in "resident", "streamed":
+            field = fit_field(store, nside_grid=bench.nside // 2, device=bench.device, stream=case == "streamed")
+            assert field.summary is not None
+            runs[case].append(field.summary)
+    for case, (_, *summaries) in runs.items():
+        middle = sorted(summaries, key=lambda summary: summary.train_seconds)[len(summaries) // 2]
+        timing = spread([summary.read_seconds + summary.train_seconds for summary in summaries])
+        (score,) = middle.fields.values()
+        figures = {"train_seconds": middle.train_seconds, "samples": middle.samples, "rmse": score.rmse}
+        bench.record("fit", case, timing, middle.samples, **figures)
 
 
 def commands(bench: Workbench) -> None:
     """From the start of the process to its exit."""
     for name in COMMANDS:
-        bench.record("command", f"{name} --help", spread([_run(f"fasthp.{name}", "--help")[0] for _ in range(3)]))
+        bench.record(
+            "command", f"{name} --help", spread([run_command(f"fasthp.{name}", "--help")[0] for _ in range(3)])
+        )
     with tempfile.TemporaryDirectory() as folder:
         model, summary, device = Path(folder, "model.safetensors"), Path(folder, "fit.json"), f"--device={bench.device}"
         fit = (
@@ -99,14 +100,14 @@ def commands(bench: Workbench) -> None:
             "convert": (("convert", bench.path, Path(folder, "map.zarr"), "--field=0", "--overwrite"), 2),
         }
         for case, (arguments, repeats) in cases.items():
-            runs = [_run(None, *arguments, environment=cold) for _ in range(repeats)]
+            runs = [run_command(None, *arguments, environment=cold) for _ in range(repeats)]
             figures = json.loads(runs[-1][1].splitlines()[-1])
             if arguments is fit:
                 figures["rmse"] = next(iter(json.loads(summary.read_text())["fields"].values()))["rmse"]
             bench.record("command", case, spread([seconds for seconds, _ in runs]), **figures)
 
 
-def _run(module: str | None, *arguments: object, environment: dict[str, str] | None = None) -> tuple[float, str]:
+def run_command(module: str | None, *arguments: object, environment: dict[str, str] | None = None) -> tuple[float, str]:
     command = [sys.executable, *(("-m", module) if module else ("-c", MEASURED_COMMAND)), *map(str, arguments)]
     began = time.perf_counter()
     done = subprocess.run(command, cwd=ROOT, env=os.environ | (environment or {}), capture_output=True, text=True)

@@ -1,12 +1,16 @@
 """Benchmarks of a model's operations, each beside its baselines."""
 
+import itertools
+from collections.abc import Iterator
 from functools import partial
 
 import healpy
 import torch
 
 from fasthp.field import Field
+from fasthp.kernels.operands import Points
 from fasthp.models.healpix_grid import HealpixGrid
+from fasthp.training.step import Step
 from perf.baselines import PaperRecipe, TunedTorch, mlp_alone
 from perf.harness import measure, measure_replayed
 from perf.workbench import PRESETS, Workbench
@@ -30,7 +34,8 @@ def lookup(bench: Workbench) -> None:
     model, n = step.model, step.sampler.batch_size
     tiles = model.pyramid.pixels(bench.nside, step.sampler.draw()[0], step.sampler.tile, nest=True)
     directions = bench.directions(n)
-    for name, points in {"tiles": tiles, "random directions": directions}.items():
+    kinds: dict[str, Points] = {"tiles": tiles, "random directions": directions}
+    for name, points in kinds.items():
         bench.record("lookup", f"forward, {name}", measure_replayed(partial(model.encode, points), bench.device), n)
         scatter = partial(model.backend.scatter, step.grid.gradients, model.pyramid.stencils, points)
         timing = measure_replayed(partial(scatter, *model.encode(points), step.grid.touched), bench.device)
@@ -41,28 +46,30 @@ def lookup(bench: Workbench) -> None:
     bench.record("lookup", "HealpixGrid under autograd, both ways", timing, n)
 
 
+def _steps(bench: Workbench) -> Iterator[tuple[str, Step]]:
+    """Yield each preset at its own batch size and, on a GPU, the paper's at a large one too."""
+    for preset in PRESETS:
+        yield preset, bench.step(preset)
+    if bench.on_gpu and bench.npix > LARGE_BATCH:
+        yield "paper", bench.step("paper", batch_size=LARGE_BATCH)
+
+
 def training(bench: Workbench) -> None:
     """The whole step, optimiser included."""
-    for preset in PRESETS:
-        for deterministic in False, True:
-            step = bench.step(preset, deterministic=deterministic)
-            timing, n = measure(bench.stepper(step), bench.device, warmups=3), step.sampler.batch_size
-            bench.record("training", f"{preset}: fasthp" + ", deterministic" * deterministic, timing, n, batch=n)
-    if bench.on_gpu:
-        for preset in PRESETS:
-            timing = measure(bench.stepper(bench.step(preset, batch_size=LARGE_BATCH)), bench.device, warmups=3)
-            bench.record("training", f"{preset}: fasthp", timing, min(LARGE_BATCH, bench.npix), batch=LARGE_BATCH)
+    ordered = ((f"{preset}, deterministic", bench.step(preset, deterministic=True)) for preset in PRESETS)
+    for case, step in itertools.chain(_steps(bench), ordered):
+        timing, n = measure(bench.stepper(step), bench.device, warmups=3), step.sampler.batch_size
+        bench.record("training", f"{case}: fasthp", timing, n, batch=n)
 
 
 def plain_torch(bench: Workbench) -> None:
     """The same models and batches as in `training`."""
-    for preset in PRESETS:
-        step = bench.step(preset)
-        architecture, n = step.model.architecture, step.sampler.batch_size
-        for replicated in (False, True) if bench.on_gpu else (False,):
-            plain, turns = TunedTorch(architecture, step.sampler, replicated=replicated), bench.turns(step.sampler)
-            timing = measure(lambda: plain.step(next(turns)), bench.device, rounds=3, warmups=3)  # noqa: B023
-            bench.record("training", f"{preset}: plain PyTorch" + ", replicated" * replicated, timing, n, batch=n)
+    for preset, step in _steps(bench):
+        plain = TunedTorch(step.model.architecture, step.sampler)
+        timing = measure(bench.stepper(step, plain.step), bench.device, rounds=3, warmups=3)
+        bench.record(
+            "training", f"{preset}: plain PyTorch", timing, step.sampler.batch_size, batch=step.sampler.batch_size
+        )
 
 
 def mlp(bench: Workbench) -> None:
@@ -70,7 +77,7 @@ def mlp(bench: Workbench) -> None:
     for preset in PRESETS:
         step = bench.step(preset)
         for n in {step.sampler.batch_size} | (set() if bench.on_gpu else {1 << 11, 1 << 13}):
-            work = mlp_alone(step.model.architecture, n, bench.device, compiled=True)
+            work = mlp_alone(step.model.architecture, n, bench.device)
             bench.record("training", f"{preset}: MLP alone", measure_replayed(work, bench.device), n, batch=n)
 
 

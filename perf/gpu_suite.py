@@ -38,8 +38,10 @@ class Suite:
             environment |= {"TORCHDYNAMO_DISABLE": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
         with log.open("w") as stream:
             try:
-                options = {"stdout": stream, "stderr": stream, "env": os.environ | environment, "timeout": seconds}
-                passed = not subprocess.call(command, cwd=ROOT, **options)  # type: ignore[arg-type]
+                variables = os.environ | environment
+                passed = not subprocess.call(
+                    command, cwd=ROOT, stdout=stream, stderr=stream, env=variables, timeout=seconds
+                )
             except subprocess.TimeoutExpired:
                 passed = False
         self.failed += [] if passed else [name]
@@ -74,6 +76,14 @@ class Suite:
                         seconds=100,
                         PYTORCH_NO_CUDA_MEMORY_CACHING="1",
                     )
+            if not self.toy:
+                pool.submit(self.warm_up)
+
+    def warm_up(self) -> None:
+        self.perf("map", "benchmarks", "--only", "machine")
+        with ThreadPoolExecutor() as pool:
+            for name in ("plain_torch", "mlp", "convergence") if "baselines" in self.stages else ():
+                pool.submit(self.perf, f"compile-{name}", "benchmarks", "--only", name)
 
     def time(self) -> None:
         benchmarks = {
@@ -86,7 +96,7 @@ class Suite:
             if stage == "sweep":
                 self.perf(stage, "sweep", output, *(["--most=1", "--nside=2"] if self.toy else []))
             elif stage == "trace":
-                self.perf(stage, "trace", output, f"--traces={self.folder}", "--cases", "default", "streamed", "paper")
+                self.perf(stage, "trace", output, f"--traces={self.folder}")
             elif stage in benchmarks:
                 self.perf(stage, "benchmarks", output, "--only", *benchmarks[stage])
 

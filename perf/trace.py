@@ -10,10 +10,16 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from fasthp import fit_field
-from perf.workbench import PRESETS, Workbench, add_common_arguments, zarr_store
+from perf.workbench import Workbench, add_common_arguments, zarr_store
 
 PREFIX = "fasthp: "  # of the ranges that the library marks
 LISTED = 12
+CASES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "streamed": {"stream": True},
+    "streamed-12-epochs": {"stream": True, "epochs": 12},
+    "paper": {"preset": "paper", "epochs": 1},
+}
 
 
 def busy_time(intervals: Iterable[tuple[float, float]], start: float, stop: float) -> float:
@@ -53,17 +59,14 @@ def report(bench: Workbench, case: str, events: list[Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nside", type=int, default=2048)
-    parser.add_argument("--cases", nargs="+", choices=[*PRESETS, "streamed"], default=["default", "streamed"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--traces", type=Path, default=Path("build"), help="a folder for the Chrome traces")
     add_common_arguments(parser)
     arguments = parser.parse_args()
     (bench,) = Workbench.from_arguments(arguments, [arguments.nside])
     arguments.traces.mkdir(parents=True, exist_ok=True)
     for case in arguments.cases:
-        changes: dict[str, Any] = {"streamed": {"stream": True}, "paper": {"preset": "paper", "epochs": 1}}.get(
-            case, {}
-        )
-        changes |= {"nside_grid": bench.nside // 2, "device": bench.device}
+        changes: dict[str, Any] = CASES[case] | {"nside_grid": bench.nside // 2, "device": bench.device}
         fit_field(zarr_store(bench.path), **changes)  # compiles and loads the kernels
         with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * bench.on_gpu]) as profiler:
             fit_field(zarr_store(bench.path), **changes)

@@ -1,5 +1,7 @@
 import os
-from pathlib import Path
+
+# Test processes share the cores, and threads that spin while they wait would starve each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
@@ -12,16 +14,30 @@ from fasthp.ops.backend import cpu_backend, triton_backend
 
 
 @pytest.fixture(scope="session")
-def data_dir():
+def data_dir(pytestconfig):
     if "FASTHP_DATA" not in os.environ:
         pytest.skip("FASTHP_DATA does not name a folder of real maps")
-    return Path(os.environ["FASTHP_DATA"]).resolve()
+    return (pytestconfig.invocation_params.dir / os.environ["FASTHP_DATA"]).resolve()
+
+
+def mend_old_interpreter():
+    """Under NumPy 2.4, Triton 3.6's interpreter cannot loop over a range that a kernel's argument bounds."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = mended
 
 
 @pytest.fixture(scope="session")
 def triton():
     """The Triton back end and the device that it runs on."""
-    pytest.importorskip("triton")
+    if pytest.importorskip("triton").__version__.startswith("3.6"):
+        mend_old_interpreter()
     return triton_backend(), torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 

@@ -126,6 +126,22 @@ def test_all_levels_and_their_transpose_agree_with_autograd(each_backend, kind, 
     assert kind != "tiles" or touched.float().mean() < 0.3
 
 
+def test_offsets_past_32_bits(each_backend):
+    backend, device = each_backend
+    nside, theta, phi = 8192, np.array([2.9, np.pi]), np.array([1.0, 0.0])
+    try:
+        table = torch.empty(12 * nside**2, 3, device=device)  # 9.7 GB of addresses, few of them touched
+    except RuntimeError:
+        pytest.skip("there is not enough memory")
+    pixels, weights = healpy_corners(nside, theta, phi)
+    assert 3 * pixels.min() > 2**31
+    table[pixels] = 0
+    pyramid, points = Pyramid([healpix_rings(nside)], device), directions(theta, phi, device)
+    backend.scatter(table, pyramid.stencils, points, torch.ones(3, 2, device=device))
+    np.testing.assert_allclose(table[pixels][..., 2].cpu(), weights, atol=1e-6)
+    np.testing.assert_allclose(look_up(backend, table, pyramid, points)[2], (weights**2).sum(0), atol=1e-6)
+
+
 def test_ordered_scatter_repeats_exactly(each_backend):
     backend, device = each_backend
     pyramid = Pyramid([healpix_rings(1), healpix_rings(16)], device)

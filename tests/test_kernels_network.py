@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fasthp.kernels.operands import COARSE_ROWS, FIXED_POINT_UNIT, PAGE_BITS, Adam, AdamState, Loss, Network
-from fasthp.ops.cpu import network as cpu_network
+from fasthp.ops.cpu import wide as cpu_wide
 
 NETWORKS = [
     Network(22, 64, 2, 1),
@@ -76,7 +76,7 @@ def check_step(backend, device, network, weights, features, sums, loss, toleranc
 
 @pytest.fixture
 def float32_training(monkeypatch):
-    monkeypatch.setattr(cpu_network, "TRAINING_DTYPE", torch.float32)
+    monkeypatch.setattr(cpu_wide, "TRAINING_DTYPE", torch.float32)
 
 
 @pytest.mark.usefixtures("float32_training")
@@ -99,9 +99,10 @@ def test_weights_and_groups(each_backend, network):
 def test_bfloat16_training_on_the_cpu_is_close(monkeypatch):
     from fasthp.ops.backend import cpu_backend
 
-    monkeypatch.setattr(cpu_network, "TRAINING_DTYPE", torch.bfloat16)
-    weights, features, sums, targets = problem(NETWORKS[0], 20_001)
-    check_step(cpu_backend(), "cpu", NETWORKS[0], weights, features, sums, Loss(targets), tolerance=0.08)
+    monkeypatch.setattr(cpu_wide, "TRAINING_DTYPE", torch.bfloat16)
+    network = Network(22, 128, 2, 1)
+    weights, features, sums, targets = problem(network, 20_001)
+    check_step(cpu_backend(), "cpu", network, weights, features, sums, Loss(targets), tolerance=0.08)
 
 
 @pytest.mark.parametrize("beta1", [0.0, 0.9])

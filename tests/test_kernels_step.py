@@ -8,7 +8,7 @@ from fasthp.kernels.operands import FIXED_POINT_UNIT
 from fasthp.models.architecture import Architecture
 from fasthp.models.model import Model
 from fasthp.ops.backend import cpu_backend
-from fasthp.ops.cpu import network as cpu_network
+from fasthp.ops.cpu import wide as cpu_wide
 from fasthp.training.feed import Window
 from fasthp.training.recipe import choose_recipe
 from fasthp.training.sampler import Sampler
@@ -43,7 +43,7 @@ def assert_near(found, expected, tolerance):
     ("architecture", "batch_size", "deterministic"), [(NARROW, 768, False), (NARROW, 768, True), (PAPER, 769, False)]
 )
 def test_whole_step(triton, monkeypatch, architecture, batch_size, deterministic):
-    monkeypatch.setattr(cpu_network, "TRAINING_DTYPE", torch.float32)
+    monkeypatch.setattr(cpu_wide, "TRAINING_DTYPE", torch.float32)
     outcomes = []
     for model, tiles in twins(architecture, triton):
         recipe = choose_recipe(FitSettings(batch_size=batch_size, lr=1e-3), architecture, 768, model.device)

@@ -31,6 +31,7 @@ class Summary:
     model_bytes: int
     streamed: bool
     samples: int
+    read_seconds: float  # of the first pass, which surveys the map
     train_seconds: float  # from the pyramid start to the last step
     pass_errors: list[float]  # in standard deviations
     fields: dict[str, FieldScore]

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +14,10 @@ import numpy as np
 from astropy.io import fits
 
 from fasthp.io.cards import descriptive
-from fasthp.io.ordering import Piece, assemble, nest_to_ring, ordering_name, pieces
+from fasthp.io.ordering import Piece, nest_to_ring, ordering_name, pieces
 from fasthp.io.source import UNSEEN, MapInfo, Source
 
 _FITS_BLOCK_BYTES = 2880
-_ROWS_AT_ONCE = 1 << 18
 _FORMATS = {"i4": "J", "f4": "E", "f8": "D"}
 
 
@@ -39,10 +39,17 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
     info = source.info
     row_type = _row_type(info)
     stream.write(_headers(info, row_type, rows=0))
-    rows = 0
+    start, rows = stream.tell(), 0
     for pixels, values in _in_output_order(info, pieces(source, progress=progress)):
-        stream.write(_records(row_type, pixels if info.partial else None, values).data)
+        records = _records(row_type, pixels if info.partial else None, values)
+        places = np.arange(rows, rows + len(pixels)) if info.partial else pixels
+        # A NESTED block falls into one run on each ring that it crosses.
+        bounds = [*np.flatnonzero(np.diff(places, prepend=-2) != 1).tolist(), len(places)]
+        for first, last in pairwise(bounds):
+            stream.seek(start + int(places[first]) * row_type.itemsize)
+            stream.write(records[first:last].data)
         rows += len(pixels)
+    stream.seek(start + rows * row_type.itemsize)
     stream.write(bytes(-stream.tell() % _FITS_BLOCK_BYTES))
     stream.seek(0)
     stream.write(_headers(info, row_type, rows))  # a partial map's length is known only now
@@ -51,16 +58,14 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
 def _in_output_order(info: MapInfo, parts: Iterable[Piece]) -> Iterator[Piece]:
     if info.nest == info.stored_nest:
         yield from parts
-    elif info.partial:
-        nested, values = (np.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True))
+        return
+    if info.partial:  # its rows have no fixed places, so all are sorted together
+        listed, columns = zip(*parts, strict=True)
+        parts = [(np.concatenate(listed), np.concatenate(columns, axis=1))]
+    for nested, values in parts:
         pixels = nest_to_ring(info.nside, nested)
         order = np.argsort(pixels)
         yield pixels[order], values[:, order]
-    else:
-        whole = assemble(info, parts, nest=info.nest)
-        for start in range(0, info.npix, _ROWS_AT_ONCE):
-            stop = min(start + _ROWS_AT_ONCE, info.npix)
-            yield np.arange(start, stop), whole[:, start:stop]
 
 
 def _row_type(info: MapInfo) -> np.dtype:

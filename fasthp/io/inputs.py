@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fasthp.errors import InputError
 from fasthp.io.choices import Choices, UnknownOrderingError, find_column, list_columns, nside_of
 from fasthp.io.coding import Coding
+from fasthp.io.locations import is_url
 from fasthp.io.masks import MaskedMap
 from fasthp.io.ordering import ordering_name
 from fasthp.io.outputs import is_zarr_store
@@ -38,7 +39,7 @@ def open_map(
     fields = (fields,) if isinstance(fields, str | int) else tuple(() if fields is None else fields)
     choices = Choices(fields, all_fields, hdu, ordering, multiorder_nside)
     with _naming(path):
-        stored = _choose_map(Path(path), hdu)
+        stored = _choose_map(path, hdu)
         source = stored.open(choices)
     if mask is None:
         return source
@@ -48,7 +49,7 @@ def open_map(
 def open_unmasked(path: str | Path, choices: Choices) -> TableMap:
     """Open a map so that its exact stored values can be read too."""
     with _naming(path):
-        return _choose_map(Path(path), choices.hdu).open(choices)
+        return _choose_map(path, choices.hdu).open(choices)
 
 
 def array_map(values: ArrayLike, *, nest: bool, mask: ArrayLike | Source | None = None) -> Source:
@@ -74,7 +75,7 @@ def array_map(values: ArrayLike, *, nest: bool, mask: ArrayLike | Source | None 
 def describe(path: str | Path) -> list[str]:
     """Return the lines that tell what a map file holds."""
     with _naming(path):
-        first, *others = _find_maps(Path(path))
+        first, *others = _find_maps(path)
         lines = _describe_map(first)
     for other in others:
         try:
@@ -82,7 +83,8 @@ def describe(path: str | Path) -> list[str]:
         except InputError as error:  # the first map is still of use
             lines.append(f"HDU {other.number}: not readable as a map: {error}")
     kind = "Zarr store" if first.number is None else "FITS file"
-    return [f"{path}: HEALPix {kind}, {format_size(size_on_disk(path))}", *lines]
+    size = "" if is_url(path) else f", {format_size(size_on_disk(path))}"
+    return [f"{path}: HEALPix {kind}{size}", *lines]
 
 
 def size_on_disk(path: str | Path) -> int:
@@ -106,19 +108,19 @@ def _naming(subject: str | Path) -> Iterator[None]:
         raise InputError(f"{subject}: {error.strerror or error}") from error
 
 
-def _find_maps(path: Path) -> Sequence[StoredMap]:
-    if not path.is_dir():
+def _find_maps(path: str | Path) -> Sequence[StoredMap]:
+    if not is_url(path) and not Path(path).is_dir():
         from fasthp.io.fits_reader import find_maps
 
-        return find_maps(path)
-    if not is_zarr_store(path):
+        return find_maps(Path(path))
+    if not is_url(path) and not is_zarr_store(Path(path)):
         raise InputError("this folder is not a Zarr store, or its conversion did not finish")
     from fasthp.io.zarr_reader import ZarrMap
 
-    return [ZarrMap(path)]
+    return [ZarrMap(str(path))]
 
 
-def _choose_map(path: Path, hdu: int | None) -> StoredMap:
+def _choose_map(path: str | Path, hdu: int | None) -> StoredMap:
     maps = _find_maps(path)
     for stored in maps:
         if hdu in (None, stored.number):
@@ -133,7 +135,7 @@ def _open_mask(mask: str | Path, stored: StoredMap, choices: Choices) -> Source:
     names = stored.names()
     if isinstance(mask, str) and find_column(names, mask) is not None:
         return stored.open(replace(choices, fields=[mask]))
-    if not Path(mask).exists():
+    if not is_url(mask) and not Path(mask).exists():
         raise InputError(f"the mask {str(mask)!r} is neither a file nor one of the columns {list_columns(names)}")
     try:
         return open_unmasked(mask, Choices())

@@ -1,10 +1,10 @@
 """RING and NESTED ordering. healpy is slow to import, so only a change of ordering loads it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from fasthp.io.source import TILE, MapInfo, Source, check_nside
+from fasthp.io.source import TILE, Source, check_nside
 from fasthp.io.threads import consume_in_threads
 from fasthp.progress import Progress
 
@@ -40,8 +40,9 @@ def pieces(source: Source, *, progress: bool = False) -> Iterator[Piece]:
     return (source.read_pixels(*block) for block in blocks_with_progress(source, "writing", shown=progress))
 
 
-def assemble(info: MapInfo, parts: Iterable[Piece], *, nest: bool) -> np.ndarray:
-    """Return pieces in storage order as a full-sky array [columns, npix], NaN where there is none."""
+def to_array(source: Source, *, nest: bool) -> np.ndarray:
+    """Return the whole map as a full-sky array [columns, npix], NaN where missing."""
+    info = source.info
     check_nside(info.nside, nest=nest)
     whole = np.full((len(info.columns), info.npix), np.nan, info.read_dtype)
 
@@ -52,10 +53,5 @@ def assemble(info: MapInfo, parts: Iterable[Piece], *, nest: bool) -> np.ndarray
         for row, column in zip(whole, values, strict=True):
             row[pixels] = column
 
-    consume_in_threads(place, parts, most_threads=8)
+    consume_in_threads(place, pieces(source), most_threads=8)
     return whole
-
-
-def to_array(source: Source, *, nest: bool) -> np.ndarray:
-    """Return the whole map as a full-sky array [columns, npix], NaN where missing."""
-    return assemble(source.info, pieces(source), nest=nest)

@@ -1,8 +1,10 @@
 """Where outputs may go, and how they get there whole or not at all."""
 
+import ctypes
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,14 +67,23 @@ def _swap_in(new: Path, target: Path) -> None:
     if not target.exists() or (new.is_file() and target.is_file()):
         new.replace(target)
         return
+    if _exchange(new, target):
+        return
     # A rename cannot replace a folder, so the old output steps aside until the new one is in place.
-    old = target.rename(_unused_sibling(target))
+    old = target.rename(target.with_name(f"{target.name}.previous-{secrets.token_hex(3)}"))
     try:
         new.rename(target)
     except BaseException:
         old.rename(target)
         raise
     _remove(old)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two names in one step, if the system can: Linux does on most local disks."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return rename is not None and rename(here, os.fsencode(one), here, os.fsencode(other), exchange) == 0
 
 
 def _remove(path: Path) -> None:

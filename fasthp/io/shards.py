@@ -1,7 +1,7 @@
 """The encoding of the converter's Zarr arrays, and a direct reader for it.
 
 zarr-python runs every read through one event loop, which holds the GIL for longer than a chunk takes
-to decode, so more threads gain nothing. Here a chunk costs two positional reads, two checksums and one
+to decode, so more threads gain nothing. Here a chunk costs one read, one checksum and one
 Blosc call. The layout is that of Zarr's `sharding_indexed` codec: chunks, then an index of
 little-endian (offset, size) pairs, each part followed by its CRC-32C.
 """
@@ -10,7 +10,7 @@ import os
 import struct
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import google_crc32c
 import numpy as np
@@ -19,6 +19,7 @@ from numcodecs import blosc
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, ShardingCodec
 
 from fasthp.errors import InputError
+from fasthp.io.locations import open_binary
 from fasthp.io.source import BLOCK_TILES, TILE
 
 CHUNK_LENGTH = BLOCK_TILES * TILE
@@ -65,7 +66,7 @@ def has_our_encoding(array: zarr.Array) -> bool:
 class ShardReader:
     """Reads spans of a 1-D array that has our encoding, from any thread."""
 
-    def __init__(self, array: zarr.Array, folder: Path) -> None:
+    def __init__(self, array: zarr.Array, folder: str) -> None:
         assert array.shards is not None
         self._folder, self._key, self._fill = folder, array.metadata.encode_chunk_key, array.fill_value
         self._dtype = np.dtype(array.dtype).newbyteorder("<")
@@ -75,31 +76,34 @@ class ShardReader:
         first, skipped = divmod(start, self._chunk_length)
         chunks = np.empty((-(-stop // self._chunk_length) - first, self._chunk_length), self._dtype)
         for shard, numbers in groupby(range(first, first + len(chunks)), lambda number: number // self._chunks_a_shard):
-            path = self._folder / self._key((shard,))
+            path = f"{self._folder}/{self._key((shard,))}"
             try:
                 self._decode(path, {number % self._chunks_a_shard: chunks[number - first] for number in numbers})
             except FileNotFoundError as error:
                 raise InputError(f"the shard {path} is missing: convert or copy the store again") from error
+            except InputError:
+                raise
             except (ValueError, RuntimeError) as error:
                 raise InputError(f"the shard {path} is corrupt ({error}): convert or copy the store again") from error
         return chunks.ravel()[skipped : skipped + stop - start]
 
-    def _decode(self, path: Path, chunks: dict[int, np.ndarray]) -> None:
+    def _decode(self, path: str, chunks: dict[int, np.ndarray]) -> None:
         """Fill `chunks`, whose keys are their places in the shard."""
         index_bytes = self._chunks_a_shard * _INDEX_ENTRY.size + _CHECKSUM_BYTES
-        with path.open("rb", buffering=0) as shard:
-            index = _read_checked(shard.fileno(), max(shard.seek(0, os.SEEK_END) - index_bytes, 0), index_bytes)
+        with open_binary(path) as shard:
+            index = _read_checked(shard, max(shard.seek(0, os.SEEK_END) - index_bytes, 0), index_bytes)
             for place, chunk in chunks.items():
                 offset, size = _INDEX_ENTRY.unpack_from(index, place * _INDEX_ENTRY.size)
                 if offset == _ABSENT:
                     chunk[:] = self._fill
                 else:
-                    blosc.decompress(_read_checked(shard.fileno(), offset, size), chunk)
+                    blosc.decompress(_read_checked(shard, offset, size), chunk)
 
 
-def _read_checked(descriptor: int, offset: int, size: int) -> bytes:
+def _read_checked(shard: IO[bytes], offset: int, size: int) -> bytes:
     """Return `size` bytes, of which the last four are the checksum of the others."""
-    data = os.pread(descriptor, size, offset)
+    shard.seek(offset)
+    data = shard.read(size)
     # The CRC-32C of any message followed by its own CRC is this constant, which spares a copy of the message.
     if len(data) != size or google_crc32c.value(data) != 0x48674BC7:
         raise ValueError("a checksum does not match")

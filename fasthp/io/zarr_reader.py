@@ -14,6 +14,7 @@ import zarr
 from fasthp.errors import InputError
 from fasthp.io.choices import Choices, list_columns, nside_of, whole_number
 from fasthp.io.coding import Coding
+from fasthp.io.locations import is_url
 from fasthp.io.ordering import ordering_name
 from fasthp.io.shards import ShardReader, has_our_encoding
 from fasthp.io.source import Column, MapInfo, check_nside, is_numeric
@@ -38,7 +39,7 @@ class ZarrTable(Table):
 class ZarrMap(StoredMap):
     """The map in a store, as far as its metadata tells."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
         self._path = path
         attributes, self._arrays = _open_store(path)
         self._original, self._column_order = _parse_record(attributes.get(RECORD_KEY))
@@ -76,7 +77,7 @@ class ZarrMap(StoredMap):
         return choices.nest(self.ordering)
 
     def _name(self, array: zarr.Array) -> str:
-        return str(array.attrs.get("original_name", array.basename or self._path.stem))
+        return str(array.attrs.get("original_name", array.basename or Path(self._path).stem))
 
     def _choose(self, choices: Choices) -> list[zarr.Array]:
         arrays, names = self._map_arrays(), self.names()
@@ -126,19 +127,22 @@ class ZarrMap(StoredMap):
         return None if length == info.npix and np.array_equal(pixels, np.arange(length)) else pixels
 
     def _reader(self, array: zarr.Array) -> SpanReader:
-        folder = self._path / array.path
+        folder = f"{self._path.rstrip('/')}/{array.path}"
         if self._original and has_our_encoding(array):
             return ShardReader(array, folder)
         return partial(_read_span, array, folder)
 
 
-def _open_store(path: Path) -> tuple[dict[str, Any], dict[str, zarr.Array]]:
+def _open_store(path: str) -> tuple[dict[str, Any], dict[str, zarr.Array]]:
     with warnings.catch_warnings(action="ignore"):  # stray files and unofficial types are common, and harmless
         try:
             root = zarr.open(store=path, mode="r")
             return dict(root.attrs), dict(root.arrays()) if isinstance(root, zarr.Group) else {"": root}
+        except ImportError as error:
+            raise InputError(f"this kind of URL needs another package ({error})") from error
         except Exception as error:  # zarr raises many types for damaged metadata
-            raise InputError(f"the store's metadata is damaged ({error})") from error
+            cause = "no Zarr store could be read there" if is_url(path) else "the store's metadata is damaged"
+            raise InputError(f"{cause} ({error})") from error
 
 
 def _parse_record(record: Any) -> tuple[MapInfo | None, list[str]]:
@@ -179,7 +183,7 @@ def _coding(array: zarr.Array) -> Coding:
     )
 
 
-def _read_span(array: zarr.Array, folder: Path, start: int, stop: int) -> np.ndarray:
+def _read_span(array: zarr.Array, folder: str, start: int, stop: int) -> np.ndarray:
     try:
         return np.asarray(array[start:stop])
     except Exception as error:  # each codec has its own types

@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.inputs import array_map
-from fasthp.io.outputs import atomic_output, check_output
+from fasthp.io.outputs import check_output
 from fasthp.io.picture import write_panels
 from fasthp.io.source import Column, Source
 from fasthp.jobs.flags import fit_settings, run_options, write_json
@@ -39,8 +39,7 @@ def run_demo(arguments: argparse.Namespace) -> None:
     field = fit_source(_in_microkelvin(sky), settings, run_options(arguments, arguments.device))
     fitted = field.render()
     panels = {"simulated sky": sky, "fitted field": fitted, "difference": fitted - sky}
-    with atomic_output(picture) as temporary:
-        write_panels([(title, _in_microkelvin(values)) for title, values in panels.items()], temporary)
+    write_panels([(title, _in_microkelvin(values)) for title, values in panels.items()], picture)
     assert field.summary is not None
     if arguments.json:
         write_json(asdict(field.summary), arguments.json)

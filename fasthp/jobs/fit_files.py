@@ -95,7 +95,12 @@ def _model_name(input_name: str) -> str:
 
 def _open(task: Task, arguments: argparse.Namespace) -> Source:
     return open_map(
-        task.input, fields=arguments.field, hdu=arguments.hdu, ordering=arguments.ordering, mask=arguments.mask
+        task.input,
+        fields=arguments.field,
+        hdu=arguments.hdu,
+        ordering=arguments.ordering,
+        mask=arguments.mask,
+        multiorder_nside=arguments.multiorder_nside,
     )
 
 

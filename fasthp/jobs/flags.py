@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fasthp.io.outputs import atomic_output
 from fasthp.training.settings import FitSettings
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fasthp.training.fitting import RunOptions
 
 
-def fit_settings(arguments: argparse.Namespace, **defaults: int) -> FitSettings:
+def fit_settings(arguments: argparse.Namespace, **defaults: Any) -> FitSettings:
     given = {field.name: getattr(arguments, field.name) for field in fields(FitSettings)}
     return FitSettings(**defaults | {name: value for name, value in given.items() if value is not None})
 

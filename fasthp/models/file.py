@@ -85,7 +85,7 @@ def read_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[s
 
 def _parse(tensors: dict[str, Tensor], record: dict[str, Any]) -> Contents:
     info, region = MapInfo.from_json(record["map"]), record["architecture"]["region"]
-    architecture = Architecture(**dict(record["architecture"], region=region and Region(*region)))
+    architecture = Architecture(**record["architecture"] | {"region": region and Region(*region)})
     normalisation = Normalisation(*(tuple(map(float, record["normalisation"][key])) for key in ("means", "scales")))
     coverage = Coverage(info, tuple(tensors[f"valid.{column}"] for column in range(len(info.columns))))
     grid, weights = tensors["grid"], tensors["network"]

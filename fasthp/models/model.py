@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fasthp.kernels.operands import PAGE_BITS, Points
 from fasthp.models.architecture import Architecture
-from fasthp.ops.backend import backend_for, running_on
+from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.pyramid import Pyramid
 
 INITIAL_SPREAD = 1e-2  # of a grid's random features
@@ -23,7 +23,7 @@ class Model:
         self.network = architecture.network
         self.pyramid = Pyramid(architecture.grids(), device)
         pages = -(-self.pyramid.rows >> PAGE_BITS)
-        self.table = torch.zeros((pages << PAGE_BITS, architecture.features), dtype=torch.float32, device=device)
+        self.table = large_zeros((pages << PAGE_BITS, architecture.features), torch.float32, device)
         self.weights = self.table.new_zeros(self.network.offsets[-1])
 
     @property
@@ -64,11 +64,11 @@ class Model:
     def predict_differentiably(self, theta: Tensor, phi: Tensor) -> Tensor:
         """As `predict`, in operations that autograd follows back to the angles."""
         from fasthp.ops.autograd import interpolate
-        from fasthp.ops.cpu.network import activations
+        from fasthp.ops.cpu.wide import apply_layers
 
         features = interpolate(self.table, self.pyramid.stencils, theta, phi)
         with torch.autocast(self.device.type, enabled=False):
-            outputs = activations(self.network.layers(self.weights), features.T)[-1].T
+            outputs = apply_layers(self.network.layers(self.weights), features.T).T
         if self.architecture.skip:
             outputs = outputs + features.unflatten(0, (self.pyramid.levels, -1))[:, : len(outputs)].sum(0)
         return outputs

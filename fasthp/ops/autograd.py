@@ -68,7 +68,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-    table, *geometry = *ctx.saved_tensors, *ctx.layout
+    table, geometry = ctx.saved_tensors[0], [*ctx.saved_tensors[1:], *ctx.layout]
     table_gradient = _scatter(cotangent, table.shape[0], *geometry) if ctx.needs_input_grad[0] else None
     slopes = [
         (cotangent * _slope(table, geometry, mode)).sum(0).double() if needed else None

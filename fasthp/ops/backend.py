@@ -1,11 +1,13 @@
 """The choice between the Triton kernels and their CPU twins. It follows the device and never falls back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ OLDEST_CAPABILITY = (8, 0)
 
 @dataclass(frozen=True)
 class Backend:
-    """Each operation is documented at its Triton launcher."""
+    """The grid's operations and the optimiser are documented at their Triton launchers."""
 
     name: str
     feature_dtype: torch.dtype  # of the buffers between the grid and the network
@@ -26,45 +28,33 @@ class Backend:
     lookup: Callable[..., None]
     scatter: Callable[..., None]
     corners: Callable[[Stencils, Directions], tuple[Tensor, Tensor]]
-    forward: Callable[[Network, Tensor, Tensor, Tensor | None], Tensor]
-    step: Callable[[Network, Tensor, Tensor, Tensor | None, Loss], Gradients]
     adam: Callable[[AdamState, Adam, Tensor], None]
+    narrow: ModuleType
+    wide: ModuleType
+
+    def forward(self, network: Network, weights: Tensor, features: Tensor, sums: Tensor | None) -> Tensor:
+        """Return the outputs [outputs, n] for `features` [inputs, n], with `sums` [outputs, n] added."""
+        return (self.narrow if network.narrow else self.wide).forward(network, weights, features, sums)
+
+    def step(self, network: Network, weights: Tensor, features: Tensor, sums: Tensor | None, loss: Loss) -> Gradients:
+        """Return the gradients of `loss` at the outputs that `forward` gives."""
+        return (self.narrow if network.narrow else self.wide).step(network, weights, features, sums, loss)
 
 
 @cache
 def triton_backend() -> Backend:
-    from fasthp.kernels import adam, lookup, network, scatter
+    from fasthp.kernels import adam, lookup, narrow, scatter, wide
 
-    return Backend(
-        "triton",
-        torch.float16,
-        torch.int64,
-        1 << 23,
-        lookup.lookup,
-        scatter.scatter,
-        lookup.corners,
-        network.forward,
-        network.step,
-        adam.adam,
-    )
+    operations = lookup.lookup, scatter.scatter, lookup.corners, adam.adam, narrow, wide
+    return Backend("triton", torch.float16, torch.int64, 1 << 23, *operations)
 
 
 @cache
 def cpu_backend() -> Backend:
-    from fasthp.ops.cpu import adam, grid, network
+    from fasthp.ops.cpu import adam, grid, narrow, wide
 
-    return Backend(
-        "numba",
-        torch.float32,
-        torch.float32,
-        1 << 17,
-        grid.lookup,
-        grid.scatter,
-        grid.corners,
-        network.forward,
-        network.step,
-        adam.adam,
-    )
+    operations = grid.lookup, grid.scatter, grid.corners, adam.adam, narrow, wide
+    return Backend("numba", torch.float32, torch.float32, 1 << 17, *operations)
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -102,3 +92,10 @@ def describe_device(device: torch.device) -> str:
 def running_on(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` current, because Triton launches there wherever its tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host, NumPy asks for huge pages and torch does not. They make scattered reads of a table much quicker."""
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype, device=device).numpy().dtype)).zero_()

@@ -24,7 +24,7 @@ def as_angles(first: ArrayLike | Tensor, second: ArrayLike | Tensor, device: tor
 def _as_float64(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
     if not isinstance(values, Tensor):
         plain = np.ma.filled(np.ma.asarray(values, dtype=np.float64), np.nan)
-        values = torch.from_numpy(np.require(plain, requirements="CWE"))
+        values = torch.from_numpy(np.require(plain, requirements=("C", "W", "E")))
     return values.to(device, torch.float64)
 
 

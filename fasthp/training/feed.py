@@ -95,11 +95,12 @@ class Feed:
             torch.cat([self.tile_ids[start:stop] for start, stop in blocks], out=self.store.ids[slots[0] : slots[-1]])
             if self._stream is not None:  # steps that still read this half come first
                 self._stream.wait_stream(torch.cuda.current_stream())
-            copies = [self._pool.submit(self._copy, *block, slot) for block, slot in zip(blocks, slots, strict=False)]
+            copies = [self._pool.submit(self._copy, block, slot) for block, slot in zip(blocks, slots, strict=False)]
             self._loads[visit] = _Load(Window(slots[0], slots[-1]), copies)
         return self._loads[visit]
 
-    def _copy(self, start: int, stop: int, slot: int) -> int:
+    def _copy(self, block: tuple[int, int], slot: int) -> int:
+        start, stop = block
         values, target = self._source.read(start, stop), self.store.values[:, slot : slot + stop - start]
         if self._stream is None:
             target.numpy()[:] = values

@@ -59,6 +59,7 @@ def fit_source(source: Source, settings: FitSettings, options: RunOptions) -> Fi
 class _Fit:
     def __init__(self, source: Source, settings: FitSettings, options: RunOptions) -> None:
         self.source, self.settings, self.options = source, settings, options
+        self.opened_at = time.perf_counter()
         self.holdout = Holdout(settings.holdout, settings.seed)
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if options.shared else (0, 1)
         architecture = settings.architecture(source.info, find_region(source))
@@ -81,6 +82,7 @@ class _Fit:
                 model_bytes=4 * model.architecture.parameters + sum(t.nbytes for t in field.coverage.toggles),
                 streamed=self.plan.windows > 1,
                 samples=round(position.passes * max(self.survey.counts)),
+                read_seconds=self.surveyed_at - self.opened_at,
                 train_seconds=position.seconds,
                 pass_errors=position.errors,
                 fields=self._scores(trained or self._streamed_errors(hidden=False)),
@@ -89,16 +91,16 @@ class _Fit:
 
     def _alone(self) -> tuple[Position, Errors | None]:
         with self._feed(self.source, self.plan.windows) as feed:
-            began = self._start(feed)
-            position = self._train(feed, None, began)
+            self._start(feed)
+            position = self._train(feed, None)
             return position, self._errors(feed, position.visit)
 
     def _with_others(self) -> tuple[Position, Errors | None]:
         with self._feed(self.source, self.plan.windows_of_a_pass) as feed:
-            began = self._start(feed)
+            self._start(feed)
         share = Share(self.source, self.rank, self.ranks)
         with self._feed(share, self.plan.windows) as feed:
-            return self._train(feed, Ranks(self.model, share), began), None
+            return self._train(feed, Ranks(self.model, share)), None
 
     def _feed(self, source: Source, windows: int) -> Feed:
         return Feed(source, self.options.device, windows=windows, threads=self.plan.threads, seed=self.settings.seed)
@@ -106,18 +108,17 @@ class _Fit:
     def _bar(self, task: str, passes: int | None, feed: Feed) -> Progress:
         return Progress(task, passes and passes * len(feed.tile_ids) * TILE, shown=self.options.progress)
 
-    def _start(self, feed: Feed) -> float:
-        """Survey the map and start the coarse levels. Return the time at which training began."""
+    def _start(self, feed: Feed) -> None:
+        """Survey the map and start the coarse levels."""
         architecture = self.model.architecture
         with phase("survey"), self._bar("reading", 1, feed) as bar:
             self.survey, overview = survey(feed, self.holdout, overview_factor(feed.info, architecture), bar)
-        began, policy = time.perf_counter(), self.options.checkpointing
+        self.surveyed_at, policy = time.perf_counter(), self.options.checkpointing
         if architecture.skip and not (policy and policy.resume):
             with phase("coarse start"):
                 start_coarse_levels(self.model, overview, deterministic=self.settings.deterministic)
-        return began
 
-    def _train(self, feed: Feed, ranks: Ranks | None, began: float) -> Position:
+    def _train(self, feed: Feed, ranks: Ranks | None) -> Position:
         feed.prepare = partial(_prepare, self.holdout, self.survey.normalisation, False)
         policy, trainer = (
             self.options.checkpointing,
@@ -129,7 +130,7 @@ class _Fit:
             trainer.run(bar, checkpoints.pause if checkpoints else lambda: None)
         if ranks is not None:
             self.model.table.copy_(ranks.gathered(self.model.table))
-        trainer.position.seconds += time.perf_counter() - began
+        trainer.position.seconds += time.perf_counter() - self.surveyed_at
         return trainer.position
 
     def _identity(self) -> dict[str, object]:

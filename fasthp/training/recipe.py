@@ -42,12 +42,12 @@ def choose_recipe(settings: FitSettings, architecture: Architecture, pixels: int
         # After the pyramid start the problem is nearly quadratic, and a tile brings most of a cell's pixels
         # at once. So the grid needs no momentum, and an epsilon of a typical gradient keeps the few pixels
         # that a tile gives to the cells on its border from moving them as far.
-        rate = settings.lr or 0.02
+        rate = settings.lr or 0.007
         return Recipe(
             TILE,
             batch_size,
             Adam(rate, 0.0, 0.9, 1.0),
-            Adam(rate / 2, 0.9, 0.99),
+            Adam(rate, 0.9, 0.99),
             1.0,
             stalls=1,
             repeats=4 if settings.epochs else 2,

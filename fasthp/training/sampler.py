@@ -26,13 +26,19 @@ class Sampler:
         self.steps = -(-capacity * self._split // count)  # in a pass
         self.batch_size = count * self.tile
         self._runs = torch.arange(count + 1, device=store.ids.device)
-        self._edges, self._offsets, self._turn = (self._runs.new_zeros(shape) for shape in (count + 1, count, ()))
+        self._edges, self._offsets, self._turn, self._shifts = (
+            self._runs.new_zeros(shape, dtype=torch.int32) for shape in (count + 1, count, (), len(store.ids))
+        )
         self._turns: list[int] = []
 
     def shuffle(self, window: Window, key: Sequence[int]) -> None:
         """Begin a pass over `window`, in the order that `key` seeds."""
         start, stop = window.start * self._split, window.stop * self._split
         self._edges.copy_(start + self._runs * (stop - start) // len(self._offsets))
+        if self._split > 1:  # from a place in the store to a place in the map
+            self._shifts.copy_(
+                (self.store.ids - torch.arange(len(self._shifts), device=self._runs.device)) * self._split
+            )
         rng = np.random.default_rng(key)
         self._turns = rng.permutation(self.steps).tolist()
         generator = torch.Generator(self._runs.device).manual_seed(int(rng.integers(2**63)))
@@ -46,5 +52,5 @@ class Sampler:
         ids, values = self.store.ids, self.store.values
         slots = self._edges[:-1] + (self._offsets + self._turn) % self.steps
         slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
-        tiles = ids[slots] if self._split == 1 else ids[slots // self._split] * self._split + slots % self._split
+        tiles = ids[slots] if self._split == 1 else (self._shifts[slots // self._split] + slots).long()
         return tiles, values.view(len(values), -1, self.tile)[:, slots].flatten(1).float()

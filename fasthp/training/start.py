@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fasthp.kernels.operands import FIXED_POINT_UNIT, Pixels
 from fasthp.models.model import Model
+from fasthp.ops.backend import large_zeros
 from fasthp.training.tiles import Tiles
 
 # A sweep with factor f removes the part of the error whose eigenvalue is 1 / f. Those of bilinear
@@ -60,4 +61,4 @@ class LevelFit:
         return torch.sub(values, sums, out=sums)
 
     def _zeros(self) -> Tensor:
-        return self._model.table.new_zeros((self._rows.stop, self._model.network.outputs), dtype=self._dtype)
+        return large_zeros((self._rows.stop, self._model.network.outputs), self._dtype, self._model.device)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fasthp.kernels.operands import PAGE_BITS, Adam, AdamState, Loss
 from fasthp.models.model import Model
+from fasthp.ops.backend import large_zeros
 from fasthp.training.graph import Replay
 from fasthp.training.phases import phase
 from fasthp.training.ranks import Ranks
@@ -78,8 +79,10 @@ class Step:
 
 
 def _state(values: Tensor, adam: Adam, gradient_dtype: torch.dtype | None, touched: Tensor | None) -> AdamState:
-    means = torch.zeros_like(values) if adam.beta1 else None
-    return AdamState(values, torch.zeros_like(values, dtype=gradient_dtype), torch.zeros_like(values), means, touched)
+    def zeros(dtype: torch.dtype | None = None) -> Tensor:
+        return large_zeros(values.shape, dtype or values.dtype, values.device)
+
+    return AdamState(values, zeros(gradient_dtype), zeros(), zeros() if adam.beta1 else None, touched)
 
 
 def _lasting(name: str, state: AdamState) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ from fasthp.training.step import Step
 SMALLEST_START_ERROR = 1e-6
 PROBE_TILES = 1024
 MOST_REUSES = 20  # extra passes over one window
-STEPS_AHEAD = 4  # queued on the GPU while the next window is awaited
+STEPS_AHEAD = 16  # kept queued on the GPU, to last while the host launches the next window's sweeps
 POLL_SECONDS = 2e-4
 
 

@@ -1,15 +1,14 @@
 """AdamW on the entries that have a gradient, clearing that gradient as it goes."""
 
-import math
-
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
 from fasthp.kernels.operands import COARSE_ROWS, PAGE_BITS, Adam, AdamState
-from fasthp.ops.cpu.jit import inline, parallel, run
+from fasthp.ops.cpu.jit import parallel, run, serial
 
+Array = np.ndarray
 DENSE_PAGE = 256
 LANES = 64  # pages are dealt out to this many tasks in turn, because the coarse levels are touched most
 PAGES_A_TURN = 256
@@ -28,35 +27,40 @@ def adam(state: AdamState, settings: Adam, clock: Tensor) -> None:
     run(_update_pages, *(tensor.view(-1) for tensor in (*state[:3], means)), touched, page, numbers)
 
 
-@inline
-def _update(
-    values: np.ndarray, gradients: np.ndarray, squares: np.ndarray, means: np.ndarray, i: np.uint64, numbers: tuple
-) -> None:
+@serial
+def _update(values: Array, gradients: Array, squares: Array, means: Array, numbers: tuple) -> None:
+    """Written with choices instead of branches, so that it becomes SIMD code."""
     rate, beta1, beta2, epsilon, decay, mean_correction, square_correction = numbers
-    gradient, gradients[i] = gradients[i], 0
-    if gradient != 0 and math.isfinite(gradient):
-        squares[i] = beta2 * squares[i] + (np.float32(1) - beta2) * gradient * gradient
+    for i in range(len(values)):
+        gradient, gradients[i] = gradients[i], 0
+        moved = (gradient != 0) & (abs(gradient) < np.inf)
+        square = beta2 * squares[i] + (np.float32(1) - beta2) * gradient * gradient
         if len(means):
-            means[i] = beta1 * means[i] + (np.float32(1) - beta1) * gradient
-            gradient = means[i] * mean_correction
-        values[i] -= rate * (gradient / (np.sqrt(squares[i] * square_correction) + epsilon) + decay * values[i])
+            mean = beta1 * means[i] + (np.float32(1) - beta1) * gradient
+            means[i], gradient = mean if moved else means[i], mean * mean_correction
+        value = values[i] - rate * (gradient / (np.sqrt(square * square_correction) + epsilon) + decay * values[i])
+        values[i], squares[i] = value if moved else values[i], square if moved else squares[i]
 
 
 @parallel
 def _update_pages(
-    values: np.ndarray,
-    gradients: np.ndarray,
-    squares: np.ndarray,
-    means: np.ndarray,
-    touched: np.ndarray,
-    size: int,
-    numbers: tuple,
+    values: Array, gradients: Array, squares: Array, means: Array, touched: Array, size: int, numbers: tuple
 ) -> None:
     for lane in prange(LANES):
         for first in range(np.int64(lane) * PAGES_A_TURN, len(touched), LANES * PAGES_A_TURN):
-            for page in range(np.uint64(first), np.uint64(min(first + PAGES_A_TURN, len(touched)))):
-                if touched[page]:
-                    touched[page] = 0
-                    start = np.int64(page) * size
-                    for i in range(np.uint64(start), np.uint64(min(start + size, len(values)))):
-                        _update(values, gradients, squares, means, i, numbers)
+            _update_marked(
+                (values, gradients, squares, means), touched[first : first + PAGES_A_TURN], first, size, numbers
+            )
+
+
+@serial
+def _update_marked(state: tuple, marks: Array, first: int, size: int, numbers: tuple) -> None:
+    values, gradients, squares, means = state
+    marked = 0
+    for page in range(len(marks)):
+        marked |= marks[page]
+    for page in range(len(marks) if marked else 0):
+        if marks[page]:
+            marks[page] = 0
+            span = slice((first + page) * size, (first + page + 1) * size)
+            _update(values[span], gradients[span], squares[span], means[span], numbers)

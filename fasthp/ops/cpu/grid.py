@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 import torch
-from numba import prange, uint32, uint64
+from numba import prange, uint64
 from torch import Tensor
 
 from fasthp.kernels.operands import (
     ALONG_PHI,
     ALONG_THETA,
+    COARSE_ROWS,
     FRACTION_BITS,
     LONGITUDE_BITS,
     PAGE_BITS,
@@ -18,7 +19,7 @@ from fasthp.kernels.operands import (
     Points,
     Stencils,
 )
-from fasthp.ops.cpu.jit import constant, inline, parallel, run, serial, threads
+from fasthp.ops.cpu.jit import constant, given, inline, parallel, run, serial, threads
 
 RUN = 256  # samples that pass through one level together
 Array = np.ndarray
@@ -37,7 +38,7 @@ def lookup(
     mode: int = VALUE,
 ) -> None:
     places = _locate(stencils, points)
-    run(_lookup, table, *stencils[:2], *places, _given(features), _given(sums), mode, constant(table.shape[1]))
+    run(_lookup, table, *stencils[:2], *places, given(features), given(sums), mode, constant(table.shape[1]))
 
 
 def scatter(
@@ -51,19 +52,23 @@ def scatter(
     # A task owns a range of one level's rings, so none needs an atomic and the sums have one order.
     zones = 1 if threads() == 1 else -(-2 * threads() // len(stencils.entries))
     touched = torch.empty(0, dtype=torch.int8) if touched is None else touched
-    given = _given(features), _given(sums)
-    run(_scatter, table, *stencils[:2], *_locate(stencils, points), *given, touched, zones, constant(table.shape[1]))
+    run(
+        _scatter,
+        table,
+        *stencils[:2],
+        *_locate(stencils, points),
+        given(features),
+        given(sums),
+        touched,
+        zones,
+        constant(table.shape[1]),
+    )
 
 
 def corners(stencils: Stencils, points: Directions) -> tuple[Tensor, Tensor]:
     rows, weights = torch.empty(4, points.size, dtype=torch.int64), torch.empty(4, points.size, dtype=torch.float32)
-    run(_corners, rows, weights, *stencils[:2], *_locate(stencils, points))
+    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *_locate(stencils, points))
     return rows, weights
-
-
-def _given(buffer: Tensor | None) -> Tensor:
-    """Stand an empty buffer in for None, which would cost another compilation."""
-    return torch.empty(0, 0, dtype=torch.float32) if buffer is None else buffer
 
 
 def _locate(stencils: Stencils, points: Points) -> Places:
@@ -137,74 +142,67 @@ def _locate_pixels(
 
 
 @inline
-def _ring_cells(offset: int, sizes: int, phase: int, longitude: int, mode: int) -> tuple:
-    count = sizes & 0xFFFF
-    cells = ((longitude * count) >> (LONGITUDE_BITS - FRACTION_BITS)) - (abs(phase) << (FRACTION_BITS - 1))
-    west = cells >> FRACTION_BITS
-    west = west + count if west < 0 else west
-    east = 0 if west + 1 == count else west + 1
-    stored = max(west, east) < (sizes >> 16) & 0xFFFF
-    fraction = np.float32(np.int32(cells & FRACTION_MASK)) * FRACTION_UNIT
-    slope = np.float32(np.int32(count)) * np.float32(0.5 / math.pi)
-    return (
-        offset + west if stored else 0,
-        offset + east if stored else 0,
-        -slope if mode == ALONG_PHI else ONE - fraction,
-        slope if mode == ALONG_PHI else fraction,
-        ONE if stored else ZERO,
-    )
-
-
-@serial
-def _stencils(rows: Array, weights: Array, entries: Array, edges: Array, places: Places, mode: int) -> None:
-    """Fill `rows` and `weights`, both [4 * RUN], for one level. This loop becomes SIMD code."""
-    band, position, longitude = places
-    words = entries.reshape(-1)
-    line = words.view(np.float32)
-    for i in range(len(band)):
-        at = np.int64(band[i]) * 8
-        north_phase, south_phase = words[uint64(at + 2)], words[uint64(at + 6)]
-        row0, row1, share0, share1, north_stored = _ring_cells(
-            words[uint64(at)], words[uint64(at + 1)], north_phase, longitude[i], mode
-        )
-        row2, row3, share2, share3, south_stored = _ring_cells(
-            words[uint64(at + 4)], words[uint64(at + 5)], south_phase, longitude[i], mode
-        )
-        if mode == ALONG_THETA:
-            south = line[uint64(at + 7)] / np.float32(edges[band[i] + 1] - edges[band[i]]) + ZERO * position[i]
-            north = -south
-        else:
-            south = line[uint64(at + 3)] + line[uint64(at + 7)] * position[i]
-            north = ONE - south
-        north, south = north * north_stored, south * south_stored
-        # A pole's weight goes evenly to the four cells around it, whatever the longitude.
-        pole = north if north_phase < 0 else south if south_phase < 0 else ZERO
-        even = ZERO if mode == ALONG_PHI else pole * np.float32(0.25)
-        north, south = ZERO if north_phase < 0 else north, ZERO if south_phase < 0 else south
-        rows[i], weights[i] = row0, north * share0 + even
-        rows[RUN + i], weights[RUN + i] = row1, north * share1 + even
-        rows[2 * RUN + i], weights[2 * RUN + i] = row2, south * share2 + even
-        rows[3 * RUN + i], weights[3 * RUN + i] = row3, south * share3 + even
+def _cell(words: Array, at: np.uint64, longitude: int) -> tuple[int, np.float32]:
+    """Return the cell to the west on one ring, before wrapping, and the fraction of the way to the next."""
+    count, phase = words[at + uint64(1)] & 0xFFFF, abs(words[at + uint64(2)])
+    cells = ((longitude * count) >> (LONGITUDE_BITS - FRACTION_BITS)) - (phase << (FRACTION_BITS - 1))
+    return cells >> FRACTION_BITS, np.float32(np.int32(cells & FRACTION_MASK)) * FRACTION_UNIT
 
 
 @inline
-def _scratch() -> tuple[Array, Array]:
-    return np.empty(4 * RUN, uint32), np.empty(4 * RUN, np.float32)
+def _ring_cells(words: Array, at: np.uint64, longitude: int, mode: int) -> tuple:
+    """Return one ring's rows and shares to the west and east, and 1 if it stores them."""
+    (west, fraction), offset, sizes = _cell(words, at, longitude), words[at], words[at + uint64(1)]
+    count = sizes & 0xFFFF
+    west = west + count if west < 0 else west
+    east = 0 if west + 1 == count else west + 1
+    if max(west, east) >= (sizes >> 16) & 0xFFFF:
+        return 0, 0, ZERO, ZERO, ZERO
+    slope = np.float32(count * (0.5 / math.pi))
+    west_share, east_share = (-slope, slope) if mode == ALONG_PHI else (ONE - fraction, fraction)
+    return offset + west, offset + east, west_share, east_share, ONE
 
 
-@serial
-def _interpolate(out: Array, cells: Array, rows: Array, weights: Array, width: tuple) -> None:
-    for i in range(len(out)):
-        value = ZERO
-        for corner in range(4):
-            value += weights[corner * RUN + i] * cells[uint64(rows[corner * RUN + i]) * uint64(len(width))]
-        out[i] = value
+@inline
+def _any_stencil(
+    words: Array, line: Array, edges: Array, band: int, position: float, longitude: int, mode: int
+) -> tuple:
+    """Return one level's four rows and four weights. `line` is `words` as float32."""
+    at = uint64(band) * uint64(8)
+    row0, row1, share0, share1, north_stored = _ring_cells(words, at, longitude, mode)
+    row2, row3, share2, share3, south_stored = _ring_cells(words, at + uint64(4), longitude, mode)
+    if mode == ALONG_THETA:
+        south = line[at + uint64(7)] / np.float32(edges[band + 1] - edges[band]) + ZERO * position
+        north = -south
+    else:
+        south = line[at + uint64(3)] + line[at + uint64(7)] * position
+        north = ONE - south
+    north, south = north * north_stored, south * south_stored
+    # A pole's weight goes evenly to the four cells around it, whatever the longitude.
+    pole = ZERO
+    if words[at + uint64(2)] < 0:
+        pole, north = north, ZERO
+    elif words[at + uint64(6)] < 0:
+        pole, south = south, ZERO
+    even = ZERO if mode == ALONG_PHI else pole * np.float32(0.25)
+    weights = north * share0 + even, north * share1 + even, south * share2 + even, south * share3 + even
+    return (row0, row1, row2, row3), weights
 
 
-@serial
-def _add(total: Array, values: Array) -> None:
-    for i in range(len(total)):
-        total[i] += values[i]
+@inline
+def _stencil(words: Array, line: Array, edges: Array, band: int, position: float, longitude: int, mode: int) -> tuple:
+    """As `_any_stencil`, with a short cut for values away from the poles, the seam and a window's edge."""
+    at = uint64(band) * uint64(8)
+    upper, upper_share = _cell(words, at, longitude)
+    lower, lower_share = _cell(words, at + uint64(4), longitude)
+    upper_room = ((words[at + uint64(1)] >> 16) & 0xFFFF) - 2 - upper
+    lower_room = ((words[at + uint64(5)] >> 16) & 0xFFFF) - 2 - lower
+    if (upper | lower | upper_room | lower_room | words[at + uint64(2)] | words[at + uint64(6)]) < 0 or mode != VALUE:
+        return _any_stencil(words, line, edges, band, position, longitude, mode)
+    upper, lower = upper + words[at], lower + words[at + uint64(4)]
+    south = line[at + uint64(3)] + line[at + uint64(7)] * position
+    north_east, south_east = (ONE - south) * upper_share, south * lower_share
+    return (upper, upper + 1, lower, lower + 1), (ONE - south - north_east, north_east, south - south_east, south_east)
 
 
 @parallel
@@ -224,7 +222,8 @@ def _lookup(
         start = np.int64(run_index) * RUN
         stop = min(start + RUN, len(band))
         places = band[start:stop], position[start:stop], longitude[start:stop]
-        _lookup_run(table.reshape(-1), entries, edges, places, features, sums, start, mode, width)
+        values = np.empty((len(width), RUN), np.float32)
+        _lookup_run(table.reshape(-1), entries, edges, places, features, sums, values, start, mode, width)
 
 
 @serial
@@ -235,20 +234,42 @@ def _lookup_run(
     places: Places,
     features: Array,
     sums: Array,
+    values: Array,
     start: int,
     mode: int,
     width: tuple,
 ) -> None:
-    rows, weights = _scratch()
-    stop, spare = start + len(places[0]), np.empty(len(places[0]), np.float32)
+    band, position, longitude = places
+    stop, stride = start + len(band), uint64(len(width))
     sums[:, start:stop] = 0
     for level in range(len(entries)):
-        _stencils(rows, weights, entries[level], edges, places, mode)
-        for feature in range(len(width) if len(features) else len(sums)):
-            out = features[level * len(width) + feature, start:stop] if len(features) else spare
-            _interpolate(out, cells[feature:], rows, weights, width)
+        words = entries[level].reshape(-1)
+        line = words.view(np.float32)
+        for i in range(len(band)):
+            rows, weights = _stencil(words, line, edges, band[i], position[i], longitude[i], mode)
+            for feature in range(len(width)):
+                value = weights[0] * cells[uint64(rows[0]) * stride + uint64(feature)]
+                value += weights[1] * cells[uint64(rows[1]) * stride + uint64(feature)]
+                value += weights[2] * cells[uint64(rows[2]) * stride + uint64(feature)]
+                values[feature, i] = value + weights[3] * cells[uint64(rows[3]) * stride + uint64(feature)]
+        for feature in range(len(width)):
+            if len(features):
+                _copy(features[level * len(width) + feature, start:stop], values[feature])
             if feature < len(sums):
-                _add(sums[feature, start:stop], out)
+                _add(sums[feature, start:stop], values[feature])
+
+
+# Plain loops become SIMD code, unlike Numba's assignments to slices.
+@inline
+def _copy(target: Array, values: Array) -> None:
+    for i in range(len(target)):
+        target[i] = values[i]
+
+
+@inline
+def _add(total: Array, values: Array) -> None:
+    for i in range(len(total)):
+        total[i] += values[i]
 
 
 @parallel
@@ -270,7 +291,8 @@ def _scatter(
         low = entries[level, entries.shape[1] * zone // zones, 0, 0]
         high = entries[level, entries.shape[1] * (zone + 1) // zones, 0, 0] if zone + 1 < zones else len(table)
         own = features[level * len(width) : (level + 1) * len(width)]
-        _scatter_zone(table, entries[level], edges, (band, position, longitude), own, sums, touched, low, high, width)
+        places, values = (band, position, longitude), np.empty((len(width), RUN), np.float32)
+        _scatter_zone(table, entries[level], edges, places, own, sums, values, touched, low, high, width)
 
 
 @serial
@@ -281,49 +303,57 @@ def _scatter_zone(
     places: Places,
     features: Array,
     sums: Array,
+    values: Array,
     touched: Array,
     low: int,
     high: int,
     width: tuple,
 ) -> None:
-    """Add what falls on the rows from `low` to `high`."""
-    band, position, longitude = places
-    rows, weights = _scratch()
-    cells, values = table.reshape(-1), np.empty(len(width) * RUN, np.float32)
-    for start in range(0, len(band), RUN):
-        stop = min(start + RUN, len(band))
-        northmost, southmost = entries[band[start:stop].min(), 0], entries[band[start:stop].max(), 1]
-        if northmost[0] >= high or southmost[0] < low:
+    """Add what falls on the rows from `low` to `high`, which are whole rings."""
+    cells, words = table.reshape(-1), entries.reshape(-1)
+    line, marking = words.view(np.float32), len(touched) > 0 and high > COARSE_ROWS
+    for start in range(0, len(places[0]), RUN):
+        stop = min(start + RUN, len(places[0]))
+        band, position, longitude = places[0][start:stop], places[1][start:stop], places[2][start:stop]
+        northmost, southmost = band[0], band[0]
+        for i in range(len(band)):
+            northmost, southmost = min(northmost, band[i]), max(southmost, band[i])
+        if entries[northmost, 0, 0] >= high or entries[southmost, 1, 0] < low:
             continue
-        _stencils(rows, weights, entries, edges, (band[start:stop], position[start:stop], longitude[start:stop]), VALUE)
         values[:] = 0
         for feature in range(len(width)):
             if len(features):
-                _add(values[feature * RUN : feature * RUN + stop - start], features[feature, start:stop])
+                _add(values[feature, : len(band)], features[feature, start:stop])
             if feature < len(sums):
-                _add(values[feature * RUN : feature * RUN + stop - start], sums[feature, start:stop])
-        for i in range(stop - start):
-            if math.isnan(position[start + i]):
-                continue
-            for corner in range(4):
-                row, weight = uint64(rows[corner * RUN + i]), weights[corner * RUN + i]
-                if low <= np.int64(row) < high:
-                    for feature in range(len(width)):
-                        cells[row * uint64(len(width)) + uint64(feature)] += weight * values[feature * RUN + i]
-                    if len(touched):
-                        touched[row >> uint64(PAGE_BITS)] = 1
+                _add(values[feature, : len(band)], sums[feature, start:stop])
+        for i in range(len(band)):
+            if not math.isnan(position[i]):
+                rows, weights = _stencil(words, line, edges, band[i], position[i], longitude[i], VALUE)
+                if low <= rows[0] < high:
+                    _add_pair(cells, touched, marking, rows[:2], weights[:2], values, i, width)
+                if low <= rows[2] < high:
+                    _add_pair(cells, touched, marking, rows[2:], weights[2:], values, i, width)
+
+
+@inline
+def _add_pair(
+    cells: Array, touched: Array, marking: bool, rows: tuple, weights: tuple, values: Array, i: int, width: tuple
+) -> None:
+    west, east = uint64(rows[0]), uint64(rows[1])
+    for feature in range(len(width)):
+        value = values[feature, i]
+        cells[west * uint64(len(width)) + uint64(feature)] += weights[0] * value
+        cells[east * uint64(len(width)) + uint64(feature)] += weights[1] * value
+    if marking:
+        touched[west >> uint64(PAGE_BITS)] = touched[east >> uint64(PAGE_BITS)] = 1
 
 
 @parallel
 def _corners(
-    out_rows: Array, out_weights: Array, entries: Array, edges: Array, band: Array, position: Array, longitude: Array
+    out_rows: Array, out_weights: Array, words: Array, edges: Array, band: Array, position: Array, longitude: Array
 ) -> None:
-    for run_index in prange((len(band) + RUN - 1) // RUN):
-        start = np.int64(run_index) * RUN
-        stop = min(start + RUN, len(band))
-        rows, weights = _scratch()
-        _stencils(rows, weights, entries[0], edges, (band[start:stop], position[start:stop], longitude[start:stop]), 0)
+    line = words.view(np.float32)
+    for i in prange(len(band)):
+        rows, weights = _any_stencil(words, line, edges, band[i], position[i], longitude[i], VALUE)
         for corner in range(4):
-            for i in range(stop - start):
-                out_rows[corner, start + i] = rows[corner * RUN + i]
-                out_weights[corner, start + i] = weights[corner * RUN + i]
+            out_rows[corner, i], out_weights[corner, i] = rows[corner], weights[corner]

@@ -11,8 +11,10 @@ from torch import Tensor
 # Fused multiply-adds only: the kernels test for NaN, which full fast-math would assume away.
 _OPTIONS = {"cache": True, "error_model": "numpy", "fastmath": {"contract"}}
 parallel = numba.njit(parallel=True, nogil=True, **_OPTIONS)
-serial = numba.njit(**_OPTIONS)
-inline = numba.njit(forceinline=True, **_OPTIONS)
+# These allocate nothing, so they can do without reference counts, which would take half of their time.
+serial = numba.njit(_nrt=False, **_OPTIONS)
+inline = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
+reordering = numba.njit(_nrt=False, **_OPTIONS | {"fastmath": {"contract", "reassoc"}})  # lets sums become SIMD code
 
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
 
@@ -30,6 +32,11 @@ def run(kernel: Callable[..., None], *arguments: Any) -> None:
         kernel(*(argument.detach().numpy() if isinstance(argument, Tensor) else argument for argument in arguments))
         if torch.get_num_threads() != count:  # the two may share one OpenMP runtime
             torch.set_num_threads(count)
+
+
+def given(buffer: Tensor | None) -> Tensor:
+    """Stand an empty buffer in for None, which would cost another compilation."""
+    return torch.empty(0, 0, dtype=torch.float32) if buffer is None else buffer
 
 
 def constant(count: int) -> tuple[int, ...]:

@@ -1,0 +1,26 @@
+"""Inputs are paths or, for Zarr stores, fsspec URLs."""
+
+import io
+from pathlib import Path
+from typing import IO
+
+from fasthp.errors import InputError
+
+
+def is_url(location: str | Path) -> bool:
+    return isinstance(location, str) and "://" in location
+
+
+def open_binary(location: str) -> IO[bytes]:
+    """Open a file for reading. A remote one is fetched whole, in one request."""
+    if not is_url(location):
+        return Path(location).open("rb", buffering=0)
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(location)
+    try:
+        return io.BytesIO(filesystem.cat_file(path))
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # each protocol's library has its own types
+        raise InputError(f"cannot fetch {location} ({type(error).__name__}: {error})") from error
