@@ -111,8 +111,7 @@ class TunedTorch(nn.Module):
         pixels = (tiles[:, None] * self.sampler.tile + torch.arange(self.sampler.tile, device=tiles.device)).flatten()
         return ((self(pixels) - targets[0].nan_to_num()) * ~targets[0].isnan()).square().mean()
 
-    def step(self, turn: int) -> None:
-        self.sampler.seek(turn)
+    def step(self) -> None:
         self._replay(self._step)
 
     def _step(self) -> None:

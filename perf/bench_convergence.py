@@ -51,17 +51,15 @@ class Curve:
 
 def convergence(bench: Workbench) -> None:
     for preset in PRESETS:
-        bench.stepper(bench.step(preset))()  # compiles the kernels
+        bench.step(preset)(1.0)  # compiles the kernels
         if preset == "default":
             _fit(bench, preset)
         _fit(bench, preset).record(f"fasthp, {preset}")
     # Plain PyTorch learns fastest from random pixels, with the narrow network.
-    random_pixels = bench.step("paper")
-    plain = TunedTorch(bench.model().architecture, random_pixels.sampler)
-    step = bench.stepper(random_pixels, plain.step)
+    plain = TunedTorch(bench.model().architecture, bench.step("paper").sampler)
     for _ in range(2):  # compiling and capturing are not timed
-        step()
-    _train(Curve(bench, plain), step).record("plain PyTorch")
+        plain.step()
+    _train(Curve(bench, plain), plain.step).record("plain PyTorch")
     values = bench.feed.store.values.flatten()[: bench.npix]
     recipe = PaperRecipe(bench.model("paper").architecture, bench.nside, values, min(1 << 18, bench.npix))
     _train(Curve(bench, recipe), recipe.step).record("the paper's recipe")

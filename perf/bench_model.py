@@ -58,7 +58,7 @@ def training(bench: Workbench) -> None:
     """The whole step, optimiser included."""
     ordered = ((f"{preset}, deterministic", bench.step(preset, deterministic=True)) for preset in PRESETS)
     for case, step in itertools.chain(_steps(bench), ordered):
-        timing, n = measure(bench.stepper(step), bench.device, warmups=3), step.sampler.batch_size
+        timing, n = measure(partial(step, 1.0), bench.device, warmups=3), step.sampler.batch_size
         bench.record("training", f"{case}: fasthp", timing, n, batch=n)
 
 
@@ -66,7 +66,7 @@ def plain_torch(bench: Workbench) -> None:
     """The same models and batches as in `training`."""
     for preset, step in _steps(bench):
         plain = TunedTorch(step.model.architecture, step.sampler)
-        timing = measure(bench.stepper(step, plain.step), bench.device, rounds=3, warmups=3)
+        timing = measure(plain.step, bench.device, rounds=3, warmups=3)
         bench.record(
             "training", f"{preset}: plain PyTorch", timing, step.sampler.batch_size, batch=step.sampler.batch_size
         )

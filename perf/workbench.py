@@ -1,8 +1,7 @@
 """A map, and models and training steps on it, for the benchmarks to time."""
 
 import argparse
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -125,17 +124,6 @@ class Workbench:
         sampler = Sampler(self.feed.store, self.feed.capacity, recipe.tile, recipe.batch_size)
         sampler.shuffle(self.feed.visit(0), [0])
         return Step(model, recipe, sampler, deterministic=settings.deterministic)
-
-    def _turns(self, sampler: Sampler) -> Iterator[int]:
-        """Yield the steps of pass after pass."""
-        for number in itertools.count():
-            sampler.shuffle(self.feed.visit(0), [number])
-            yield from range(sampler.steps)
-
-    def stepper(self, step: Step, take: Callable[[int], None] | None = None) -> Callable[[], None]:
-        """Return a function that takes the next step on `step`'s batches, with `take` in its place if given."""
-        turns = self._turns(step.sampler)
-        return lambda: take(next(turns)) if take else step(next(turns), 1.0)
 
     def directions(self, count: int) -> Directions:
         z, turns = torch.rand(2, count, dtype=torch.float64, device=self.device)

@@ -55,7 +55,7 @@ def test_whole_step(triton, monkeypatch, architecture, batch_size, deterministic
         gradients = step.grid.gradients.cpu() * unit, step.network.gradients.cpu().clone()
         step.update()  # at rate 0: it only clears the gradients
         for _ in range(3):  # on a GPU: launched, captured, replayed
-            step(0, 1.0)
+            step(1.0)
         outcomes.append((*gradients, step.take_squared_error().cpu(), model.grid.cpu() - start))
     for found, expected, tolerance in zip(outcomes[1], outcomes[0], (0.03, 0.03, 1e-3, 0.1), strict=True):
         assert_near(found, expected, tolerance)
@@ -78,8 +78,7 @@ def test_a_pass_draws_every_pixel_once(device, tile, batch_size):
     sampler = Sampler(Tiles(ids, values, 16, True), 6, tile, batch_size)
     sampler.shuffle(Window(2, 7), [3])
     drawn = []
-    for step in range(sampler.steps):
-        sampler.seek(step)
+    for _ in range(sampler.steps):
         tiles, (targets,) = sampler.draw()
         pixels = (tiles[:, None] * sampler.tile + torch.arange(sampler.tile, device=device)).flatten()
         assert torch.equal(pixels[~targets.isnan()], targets[~targets.isnan()].long())

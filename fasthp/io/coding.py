@@ -35,6 +35,10 @@ class Coding:
         """The integers that mean missing in the result of `exact`."""
         return tuple(int(fill) + int(self.offset) for fill in self._fills) if self.dtype.kind in "iu" else ()
 
+    def is_plain(self, dtype: np.dtype) -> bool:
+        """Whether the stored numbers are the values, of this float type, but for `blank_unusable`."""
+        return self.dtype == dtype and not self._packed and not self._fills
+
     def exact(self, stored: np.ndarray) -> np.ndarray:
         """Return the values as a new array of `dtype`. Missing floats are NaN; integers keep their sentinels."""
         if self.logical:
@@ -47,7 +51,7 @@ class Coding:
         if self.dtype.kind == "f":
             for fill in self._fills:
                 values[stored == fill] = np.nan
-            _blank_unusable(values)
+            blank_unusable(values)
         return values
 
     def floats(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -72,7 +76,7 @@ class Coding:
 
     @cached_property
     def _fills(self) -> tuple[float, ...]:
-        """The fills that the stored type can hold, less those which `_blank_unusable` finds anyway."""
+        """The fills that the stored type can hold, less those which `blank_unusable` finds anyway."""
         if self.stored.kind in "iu":
             limits = np.iinfo(self.stored)
             return tuple(int(fill) for fill in self.fills if limits.min <= fill <= limits.max and fill == int(fill))
@@ -80,7 +84,7 @@ class Coding:
         return tuple(fill for fill in self.fills if abs(fill) <= largest and (self._packed or fill != UNSEEN))
 
 
-def _blank_unusable(values: np.ndarray) -> None:
+def blank_unusable(values: np.ndarray) -> None:
     """Turn UNSEEN and infinities into NaN, in place."""
     # Most blocks hold neither, and two reductions cost much less than the comparisons.
     if float(np.fmin.reduce(values)) > _UNSEEN_HIGH and float(np.fmax.reduce(values)) < np.inf:

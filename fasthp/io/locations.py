@@ -2,7 +2,6 @@
 
 import io
 from pathlib import Path
-from typing import IO
 
 from fasthp.errors import InputError
 
@@ -11,7 +10,7 @@ def is_url(location: str | Path) -> bool:
     return isinstance(location, str) and "://" in location
 
 
-def open_binary(location: str) -> IO[bytes]:
+def open_binary(location: str) -> io.RawIOBase | io.BytesIO:
     """Open a file for reading. A remote one is fetched whole, in one request."""
     if not is_url(location):
         return Path(location).open("rb", buffering=0)

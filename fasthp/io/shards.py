@@ -6,11 +6,13 @@ Blosc call. The layout is that of Zarr's `sharding_indexed` codec: chunks, then 
 little-endian (offset, size) pairs, each part followed by its CRC-32C.
 """
 
+import io
 import os
 import struct
+import threading
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -27,6 +29,7 @@ CHUNKS_A_SHARD = 4
 _INDEX_ENTRY = struct.Struct("<QQ")
 _ABSENT = 2**64 - 1  # the offset of a chunk that holds only the fill value
 _CHECKSUM_BYTES = 4
+_per_thread = threading.local()
 
 
 def shard_length(length: int) -> int:
@@ -75,6 +78,17 @@ class ShardReader:
     def __call__(self, start: int, stop: int) -> np.ndarray:
         first, skipped = divmod(start, self._chunk_length)
         chunks = np.empty((-(-stop // self._chunk_length) - first, self._chunk_length), self._dtype)
+        self._decode_chunks(first, chunks)
+        return chunks.ravel()[skipped : skipped + stop - start]
+
+    def fill(self, start: int, out: np.ndarray) -> bool:
+        """Decode straight into `out`, and say whether that was possible: it takes whole chunks of the stored type."""
+        if start % self._chunk_length or len(out) % self._chunk_length or out.dtype != self._dtype:
+            return False
+        self._decode_chunks(start // self._chunk_length, out.reshape(-1, self._chunk_length))
+        return True
+
+    def _decode_chunks(self, first: int, chunks: np.ndarray) -> None:
         for shard, numbers in groupby(range(first, first + len(chunks)), lambda number: number // self._chunks_a_shard):
             path = f"{self._folder}/{self._key((shard,))}"
             try:
@@ -85,13 +99,12 @@ class ShardReader:
                 raise
             except (ValueError, RuntimeError) as error:
                 raise InputError(f"the shard {path} is corrupt ({error}): convert or copy the store again") from error
-        return chunks.ravel()[skipped : skipped + stop - start]
 
     def _decode(self, path: str, chunks: dict[int, np.ndarray]) -> None:
         """Fill `chunks`, whose keys are their places in the shard."""
         index_bytes = self._chunks_a_shard * _INDEX_ENTRY.size + _CHECKSUM_BYTES
         with open_binary(path) as shard:
-            index = _read_checked(shard, max(shard.seek(0, os.SEEK_END) - index_bytes, 0), index_bytes)
+            index = _read_checked(shard, max(shard.seek(0, os.SEEK_END) - index_bytes, 0), index_bytes).tobytes()
             for place, chunk in chunks.items():
                 offset, size = _INDEX_ENTRY.unpack_from(index, place * _INDEX_ENTRY.size)
                 if offset == _ABSENT:
@@ -100,11 +113,13 @@ class ShardReader:
                     blosc.decompress(_read_checked(shard, offset, size), chunk)
 
 
-def _read_checked(shard: IO[bytes], offset: int, size: int) -> bytes:
-    """Return `size` bytes, of which the last four are the checksum of the others."""
+def _read_checked(shard: io.RawIOBase | io.BytesIO, offset: int, size: int) -> np.ndarray:
+    """Return `size` bytes, of which the last four are the checksum of the others, in a reused buffer."""
+    if len(getattr(_per_thread, "buffer", ())) < size:
+        _per_thread.buffer = np.empty(2 * size, np.uint8)
+    data = _per_thread.buffer[:size]
     shard.seek(offset)
-    data = shard.read(size)
     # The CRC-32C of any message followed by its own CRC is this constant, which spares a copy of the message.
-    if len(data) != size or google_crc32c.value(data) != 0x48674BC7:
+    if shard.readinto(data) != size or google_crc32c.value(data) != 0x48674BC7:
         raise ValueError("a checksum does not match")
     return data

@@ -121,6 +121,10 @@ class Source(ABC):
         missing, masked, not listed or past the end of the map is NaN; all others are finite.
         """
 
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        """As `read`, into an array whose columns are contiguous. New memory costs more than decoding does."""
+        out[:] = self.read(start, stop)
+
     def blocks(self) -> list[tuple[int, int]]:
         """Return the (start, stop) pairs that cover the map in pieces which are efficient to read."""
         count = len(self.tiles)

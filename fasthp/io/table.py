@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.choices import Choices
-from fasthp.io.coding import Coding
+from fasthp.io.coding import Coding, blank_unusable
 from fasthp.io.ordering import nest_to_ring, ring_to_nest
 from fasthp.io.source import TILE, MapInfo, Source, all_tiles
 
@@ -24,6 +24,10 @@ class Table(ABC):
     @abstractmethod
     def span(self, start: int, stop: int) -> list[np.ndarray]:
         """Return the entries from `start` to `stop` of each column. The caller does not change them."""
+
+    def span_into(self, start: int, stop: int, outs: Sequence[np.ndarray]) -> None:
+        for out, column in zip(outs, self.span(start, stop), strict=True):
+            out[:] = column
 
     def take(self, entries: np.ndarray) -> list[np.ndarray]:
         """Return scattered entries of each column. The first call loads the columns whole."""
@@ -75,6 +79,15 @@ class TableMap(Source):
         values = np.full(shape, np.nan, self._dtype)
         values[:, np.searchsorted(tiles, pixels // TILE), pixels % TILE] = columns
         return values
+
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        in_place = self._pixels is None and not self._reordered and stop * TILE <= self.info.npix
+        if not (in_place and all(coding.is_plain(out.dtype) for coding in self.codings)):
+            return super().read_into(start, stop, out)
+        columns = [column.reshape(-1) for column in out]
+        self._table.span_into(start * TILE, stop * TILE, columns)
+        for column in columns:
+            blank_unusable(column)
 
     def read_exact(self, start: int, stop: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the listed pixels of `tiles[start:stop]`, and each column's values there in its own dtype."""

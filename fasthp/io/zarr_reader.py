@@ -35,6 +35,11 @@ class ZarrTable(Table):
     def span(self, start: int, stop: int) -> list[np.ndarray]:
         return [read(start, stop) for read in self._readers]
 
+    def span_into(self, start: int, stop: int, outs: Sequence[np.ndarray]) -> None:
+        for read, out in zip(self._readers, outs, strict=True):
+            if not (isinstance(read, ShardReader) and read.fill(start, out)):
+                out[:] = read(start, stop)
+
 
 class ZarrMap(StoredMap):
     """The map in a store, as far as its metadata tells."""

@@ -12,7 +12,7 @@ from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
 from fasthp.models.architecture import level_nsides
 from fasthp.models.model import INITIAL_SPREAD
 from fasthp.ops.autograd import interpolate
-from fasthp.ops.backend import backend_for, running_on
+from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.directions import as_angles, check_colatitude
 from fasthp.ops.pyramid import Pyramid
 from fasthp.sphere.healpix import ring2nest
@@ -34,7 +34,8 @@ class HealpixGrid(nn.Module):
         require_integer("the number of features", features, 1, MAX_FEATURES)
         self.nsides, self.features = level_nsides(nside, levels), features
         pyramid = Pyramid([healpix_rings(nside) for nside in self.nsides], torch.get_default_device())
-        self.table = nn.Parameter(torch.empty(pyramid.rows, features).uniform_(-INITIAL_SPREAD, INITIAL_SPREAD))
+        table = large_zeros((pyramid.rows, features), torch.float32, pyramid.device)
+        self.table = nn.Parameter(table.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD))
         self._level_cells = pyramid.stencils.level_cells
         self.register_buffer("entries", pyramid.stencils.entries, persistent=False)
         # Held as integers, which `.half()` and `.float()` leave alone.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, VALUE, Directions, Stencils
-from fasthp.ops.backend import backend_for, running_on
+from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.directions import check_colatitude
 
 
@@ -47,7 +47,7 @@ def _scatter(
     level_cells: list[int],
     windowed: bool,
 ) -> Tensor:
-    table = _empty_table(features, rows, theta, phi, entries).zero_()
+    table = large_zeros((rows, len(features) // len(entries)), features.dtype, features.device)
     stencils = Stencils(entries, edges, tuple(level_cells), windowed)
     with running_on(table.device):
         backend_for(table.device).scatter(table, stencils, Directions(theta, phi), features.contiguous())

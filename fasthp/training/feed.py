@@ -57,6 +57,8 @@ class Feed:
         values[:, -1] = math.nan  # the last tile pads batches
         self.store = Tiles(self.tile_ids.new_zeros(slots), values, self.info.nside, self.info.stored_nest)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self._stream is not None:  # the store's memory may have had another use a moment ago
+            self._stream.wait_stream(torch.cuda.current_stream())
         self._pool, self._buffers = ThreadPoolExecutor(threads, "fasthp-feed"), threading.local()
         self._loads: dict[int, _Load] = {}
 
@@ -66,10 +68,13 @@ class Feed:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def visit(self, visit: int, bar: Progress | None = None) -> Window:
-        """Wait for a window, and start to load the next in place of the last."""
+    def visit(self, visit: int, bar: Progress | None = None, *, prefetch: bool = True) -> Window:
+        """Wait for a window. The last one is given up, and with `prefetch` the next starts to load in its place."""
         load = self._start(visit)
-        self._start(visit + 1)
+        if self._stream is not None:  # copies wait for the work that still reads the last window
+            self._stream.wait_stream(torch.cuda.current_stream())
+        if prefetch:
+            self.prefetch(visit + 1)
         with phase("waiting for data"):
             for block in load.blocks:
                 pixels = block.result()
@@ -80,6 +85,9 @@ class Feed:
                 self.prepare(piece)
             load.prepared = True
         return load.window
+
+    def prefetch(self, visit: int) -> None:
+        self._start(visit)
 
     def arrives(self, visit: int, seconds: float) -> bool:
         return not wait(self._start(visit).blocks, seconds).not_done
@@ -93,23 +101,21 @@ class Feed:
             blocks = [self._blocks[index] for index in np.sort(order[visit % self.windows :: self.windows])]
             slots = np.cumsum([visit % 2 * self.capacity, *(stop - start for start, stop in blocks)]).tolist()
             torch.cat([self.tile_ids[start:stop] for start, stop in blocks], out=self.store.ids[slots[0] : slots[-1]])
-            if self._stream is not None:  # steps that still read this half come first
-                self._stream.wait_stream(torch.cuda.current_stream())
             copies = [self._pool.submit(self._copy, block, slot) for block, slot in zip(blocks, slots, strict=False)]
             self._loads[visit] = _Load(Window(slots[0], slots[-1]), copies)
         return self._loads[visit]
 
     def _copy(self, block: tuple[int, int], slot: int) -> int:
         start, stop = block
-        values, target = self._source.read(start, stop), self.store.values[:, slot : slot + stop - start]
+        target = self.store.values[:, slot : slot + stop - start]
         if self._stream is None:
-            target.numpy()[:] = values
-            return values[0].size
+            self._source.read_into(start, stop, target.numpy())
+            return (stop - start) * TILE
         if not hasattr(self._buffers, "pinned"):
             torch.cuda.set_stream(self._stream)  # for this thread alone
-            self._buffers.pinned = torch.empty((len(values), self._length, TILE), dtype=target.dtype, pin_memory=True)
+            self._buffers.pinned = torch.empty((len(target), self._length, TILE), dtype=target.dtype, pin_memory=True)
         pinned = self._buffers.pinned[:, : stop - start]
-        pinned.numpy()[:] = values
+        self._source.read_into(start, stop, pinned.numpy())
         for column, staged in zip(target, pinned, strict=True):
             column.copy_(staged)  # returns when the copy is done, so the buffer is free again
-        return values[0].size
+        return (stop - start) * TILE

@@ -30,6 +30,9 @@ class Share(Source):
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._source.read(self._first + start, self._first + stop)
 
+    def read_into(self, start: int, stop: int, out: np.ndarray) -> None:
+        self._source.read_into(self._first + start, self._first + stop, out)
+
 
 class Ranks:
     def __init__(self, model: Model, share: Source) -> None:

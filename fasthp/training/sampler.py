@@ -4,6 +4,8 @@ A window is cut into as many equal runs as a batch has tiles, and a batch takes 
 Every tile is equally likely, a pass takes each once, and a batch comes out sorted, which the kernels like.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,31 +28,25 @@ class Sampler:
         self.steps = -(-capacity * self._split // count)  # in a pass
         self.batch_size = count * self.tile
         self._runs = torch.arange(count + 1, device=store.ids.device)
-        self._edges, self._offsets, self._turn, self._shifts = (
-            self._runs.new_zeros(shape, dtype=torch.int32) for shape in (count + 1, count, (), len(store.ids))
+        self._edges, self._places, self._shifts = (
+            self._runs.new_zeros(size, dtype=torch.int32) for size in (count + 1, count, len(store.ids))
         )
-        self._turns: list[int] = []
+        # Each run is walked from a random place, in strides that reach every tile and keep neighbours apart.
+        self._stride = next(k for k in itertools.count(int(0.38 * self.steps) + 1) if math.gcd(k, self.steps) == 1)
 
-    def shuffle(self, window: Window, key: Sequence[int]) -> None:
-        """Begin a pass over `window`, in the order that `key` seeds."""
-        start, stop = window.start * self._split, window.stop * self._split
-        self._edges.copy_(start + self._runs * (stop - start) // len(self._offsets))
+    def shuffle(self, window: Window, key: Sequence[int], done: int = 0) -> None:
+        """Begin the pass over `window` that `key` seeds, after its first `done` steps. Past its end it repeats."""
+        start, stop, device = window.start * self._split, window.stop * self._split, self._runs.device
+        self._edges.copy_(start + self._runs * (stop - start) // len(self._places))
         if self._split > 1:  # from a place in the store to a place in the map
-            self._shifts.copy_(
-                (self.store.ids - torch.arange(len(self._shifts), device=self._runs.device)) * self._split
-            )
-        rng = np.random.default_rng(key)
-        self._turns = rng.permutation(self.steps).tolist()
-        generator = torch.Generator(self._runs.device).manual_seed(int(rng.integers(2**63)))
-        self._offsets.random_(self.steps, generator=generator)
-
-    def seek(self, step: int) -> None:
-        self._turn.fill_(self._turns[step])
+            self._shifts.copy_((self.store.ids - torch.arange(len(self._shifts), device=device)) * self._split)
+        generator = torch.Generator(device).manual_seed(int(np.random.default_rng(key).integers(2**63)))
+        self._places.random_(self.steps, generator=generator).add_(done * self._stride % self.steps)
 
     def draw(self) -> tuple[Tensor, Tensor]:
-        """Return the step's tile numbers, in tiles of `self.tile` pixels, and its targets [columns, batch_size]."""
+        """Return the next batch: its tile numbers, in tiles of `self.tile` pixels, and its targets [columns, n]."""
         ids, values = self.store.ids, self.store.values
-        slots = self._edges[:-1] + (self._offsets + self._turn) % self.steps
+        slots = self._edges[:-1] + self._places.add_(self._stride).remainder_(self.steps)
         slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
         tiles = ids[slots] if self._split == 1 else (self._shifts[slots // self._split] + slots).long()
         return tiles, values.view(len(values), -1, self.tile)[:, slots].flatten(1).float()

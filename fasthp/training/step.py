@@ -23,13 +23,15 @@ class Step:
         self.grid = _state(model.table, recipe.grid, model.backend.ordered_dtype if deterministic else None, touched)
         self.network = _state(model.weights, recipe.network, None, None)
         self._clock = model.weights.new_zeros(2)  # the factor of the rates, and the steps so far
+        self._rate: float | None = None
         self._squared_error = model.weights.new_zeros((), dtype=torch.float64)
         self._replays = Replay(model.device), Replay(model.device)
 
-    def __call__(self, step: int, rate: float, ranks: Ranks | None = None) -> None:
-        """Take this step of the sampler's pass, with the recipe's rates times `rate`."""
-        self.sampler.seek(step)
-        self._clock[0].fill_(rate * self.start_error)
+    def __call__(self, rate: float, ranks: Ranks | None = None) -> None:
+        """Take a step on the sampler's next batch, with the recipe's rates times `rate`."""
+        if rate != self._rate:
+            self._rate = rate
+            self._clock[0].fill_(rate * self.start_error)
         if ranks is None:
             self._replays[0](lambda: [work() for work in (self.differentiate, self.update)])
         else:

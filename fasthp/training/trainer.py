@@ -1,7 +1,6 @@
 """The training loop. A round visits every window of the map, and makes one or more passes over each."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -22,9 +21,9 @@ from fasthp.training.step import Step
 
 SMALLEST_START_ERROR = 1e-6
 PROBE_TILES = 1024
-MOST_REUSES = 20  # extra passes over one window
-STEPS_AHEAD = 16  # kept queued on the GPU, to last while the host launches the next window's sweeps
-POLL_SECONDS = 2e-4
+BURST_STEPS = 8  # extra steps that are queued together
+MOST_BURSTS = 20  # on one window
+POLL_SECONDS = 5e-4
 
 
 @dataclass
@@ -49,7 +48,6 @@ class Trainer:
         self._sampler = Sampler(feed.store, feed.capacity, self._recipe.tile, self._recipe.batch_size)
         self._step = Step(model, self._recipe, self._sampler, deterministic=settings.deterministic)
         self._round_errors = model.table.new_zeros(self._recipe.repeats, dtype=torch.float64)
-        self._queued: deque[torch.cuda.Event] = deque(maxlen=STEPS_AHEAD)  # the ends of the latest steps
         self._finest: LevelFit | None = None
         if model.architecture.skip:
             self._finest = LevelFit(model, model.pyramid.levels - 1, deterministic=settings.deterministic)
@@ -64,7 +62,10 @@ class Trainer:
         while not self._finished():
             if self.position.visit >= self.feed.windows:
                 self._finest = None
-            self._visit(self.feed.visit(self.position.visit), bar, pause if self.ranks is None else lambda: None)
+            # Launches take several times longer while the feed's threads compete for the interpreter, so on a
+            # GPU those start once a window's work is queued.
+            window = self.feed.visit(self.position.visit, prefetch=self.model.device.type == "cpu")
+            self._visit(window, bar, pause if self.ranks is None else lambda: None)
             self.position.visit, self.position.step = self.position.visit + 1, 0
             if self.position.visit % self.feed.windows == 0:
                 self._end_round()
@@ -93,22 +94,21 @@ class Trainer:
             position.start_error = self._probe(window) if self.model.architecture.skip else 1.0
         self._step.start_error = position.start_error
         for repeat in range(position.step // sampler.steps, self._repeats()):
-            sampler.shuffle(window, [self._settings.seed, position.visit, repeat])
+            sampler.shuffle(window, [self._settings.seed, position.visit, repeat], position.step % sampler.steps)
             for step in range(position.step % sampler.steps, sampler.steps):
-                self._take_step(window, step, repeat)
+                self._take_step(window, repeat + step / sampler.steps)
                 position.step += 1
                 if step + 1 == sampler.steps:
                     self._round_errors[repeat] += self._step.take_squared_error()
                 bar.advance(tiles * TILE // sampler.steps)
                 pause()
+        self.feed.prefetch(position.visit + 1)
         if self._may_reuse():
             self._reuse(window)
 
-    def _take_step(self, window: Window, step: int, repeat: int) -> None:
-        self._step(step, self._rate(repeat + step / self._sampler.steps), self.ranks)
+    def _take_step(self, window: Window, passes_in_visit: float) -> None:
+        self._step(self._rate(passes_in_visit), self.ranks)
         self.position.passes += (window.stop - window.start) / len(self.feed.tile_ids) / self._sampler.steps
-        if self._may_reuse():
-            self._queued.append(torch.cuda.current_stream().record_event())
 
     def _may_reuse(self) -> bool:
         """Whether the number of passes may follow the speed of the disk."""
@@ -117,14 +117,13 @@ class Trainer:
 
     def _reuse(self, window: Window) -> None:
         """Go on training on this window until the next has arrived, rather than leave the GPU idle."""
-        sampler, extra = self._sampler, 0
-        while extra < MOST_REUSES * sampler.steps and not self.feed.arrives(self.position.visit + 1, POLL_SECONDS):
-            if self._queued and not self._queued[0].query():
-                continue
-            if extra % sampler.steps == 0:
-                sampler.shuffle(window, [self._settings.seed, self.position.visit, self._recipe.repeats + extra])
-            self._take_step(window, extra % sampler.steps, 0)
-            extra += 1
+        stream = torch.cuda.current_stream()
+        ends = [stream.record_event()]
+        while len(ends) <= MOST_BURSTS and not self.feed.arrives(self.position.visit + 1, POLL_SECONDS):
+            if len(ends) < 2 or ends[-2].query():  # so one burst always waits behind the work that runs
+                for _ in range(BURST_STEPS):
+                    self._take_step(window, 0)
+                ends.append(stream.record_event())
         self._step.take_squared_error()
 
     def _rate(self, passes_in_visit: float) -> float:
