@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from fasthp.errors import InputError
 from fasthp.field import Field
+from fasthp.fitting import RunOptions, fit_source
 from fasthp.io.inputs import array_map, open_map
 from fasthp.io.source import Source
 from fasthp.ops.backend import resolve_device
-from fasthp.training.fitting import RunOptions, fit_source
 from fasthp.training.memory import parse_size
 from fasthp.training.settings import FitSettings
 

@@ -47,7 +47,7 @@ HOPPER = PORTABLE | {
 }
 
 # The scatter sums over a whole program, or over each group, on the levels where it spans at most this many cells.
-MERGE_LIMITS = {"merged": 0.6, "grouped": 1.2}
+MERGE_LIMITS = {"merged": 0.6, "grouped": 4.5}
 
 
 @cache

@@ -65,6 +65,7 @@ def training(bench: Workbench) -> None:
 def plain_torch(bench: Workbench) -> None:
     """The same models and batches as in `training`."""
     for preset, step in _steps(bench):
+        torch.cuda.empty_cache()
         plain = TunedTorch(step.model.architecture, step.sampler)
         timing = measure(plain.step, bench.device, rounds=3, warmups=3)
         bench.record(

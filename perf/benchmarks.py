@@ -1,8 +1,11 @@
 """Run benchmarks and their baselines on one device. A failure is reported, and the others go on."""
 
 import argparse
+import gc
 import sys
 import traceback
+
+import torch
 
 from perf import bench_files, bench_model
 from perf.bench_convergence import convergence
@@ -38,6 +41,8 @@ def main() -> None:
         for name in arguments.only:
             if bench.nside < max(arguments.nside) and name not in AT_EVERY_SIZE:
                 continue
+            gc.collect()
+            torch.cuda.empty_cache()
             try:
                 BENCHMARKS[name](bench)
             except Exception as error:

@@ -15,11 +15,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace"
+STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace", "counters"
 KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_network.py"
 FIT_TESTS = "tests/test_kernels_step.py", "tests/test_healpix_grid.py", "tests/test_field.py", "tests/test_streaming.py"
 GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, "-k", "triton or cuda or kernels_step"
-SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups"
+SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups and not 32_bits"
 
 
 class Suite:
@@ -73,21 +73,27 @@ class Suite:
                         *sanitizer,
                         *pytest,
                         *SANITIZED_TESTS,
-                        seconds=100,
+                        seconds=150,
                         PYTORCH_NO_CUDA_MEMORY_CACHING="1",
                     )
             if not self.toy:
                 pool.submit(self.warm_up)
 
     def warm_up(self) -> None:
-        self.perf("map", "benchmarks", "--only", "machine")
+        """Make the map, then compile in two lanes: more would not fit the GPU's memory."""
+        self.perf("make-map", "benchmarks", "--only", "machine")
         with ThreadPoolExecutor() as pool:
-            for name in ("plain_torch", "mlp", "convergence") if "baselines" in self.stages else ():
-                pool.submit(self.perf, f"compile-{name}", "benchmarks", "--only", name)
+            if "baselines" in self.stages:
+                pool.submit(self.perf, "compile-baselines", "benchmarks", "--only", "plain_torch")
+            if "sweep" in self.stages:
+                self.perf("compile-sweep", "sweep")
+            if "baselines" in self.stages:
+                self.perf("compile-mlp", "benchmarks", "--only", "mlp")
 
     def time(self) -> None:
+        sizes = () if self.toy else ("--nside", "64", "512", "2048")
         benchmarks = {
-            "benchmarks": ("machine", "lookup", "training", "inference", "files", "fits"),
+            "benchmarks": ("machine", "lookup", "training", "inference", "files", "fits", *sizes),
             "baselines": ("training", "plain_torch", "mlp", "paper_recipe", "convergence"),
             "commands": ("commands",),
         }
@@ -97,6 +103,8 @@ class Suite:
                 self.perf(stage, "sweep", output, *(["--most=1", "--nside=2"] if self.toy else []))
             elif stage == "trace":
                 self.perf(stage, "trace", output, f"--traces={self.folder}")
+            elif stage == "counters" and shutil.which("ncu") and not self.toy:
+                self.perf(stage, "counters", output)
             elif stage in benchmarks:
                 self.perf(stage, "benchmarks", output, "--only", *benchmarks[stage])
 

@@ -26,7 +26,7 @@ CANDIDATES: dict[str, list[Any]] = {
     "lookup": [Launch(256, 4)],
     "scatter": [Launch(block, 1, chunk=group) for block, group in ((64, 2), (64, 4), (128, 8), (128, 16), (256, 8))],
     "merged": [0.04, 0.15, 2.5],
-    "grouped": [0.07, 0.3, 4.5],
+    "grouped": [0.3, 1.2, 18.0],
     "adam_touched": [Launch(1024, 4)],
     "narrow_forward": [Launch(128, 8, waves=2)],
     "narrow_step": [Launch(64, 4, waves=4), Launch(128, 8)],

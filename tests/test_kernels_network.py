@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fasthp.kernels.operands import COARSE_ROWS, FIXED_POINT_UNIT, PAGE_BITS, Adam, AdamState, Loss, Network
+from fasthp.kernels.tuning import PORTABLE
 from fasthp.ops.cpu import wide as cpu_wide
 
 NETWORKS = [
@@ -94,6 +95,12 @@ def test_weights_and_groups(each_backend, network):
     n = 2_064 if each_backend[0].name != "triton" else 550_016 if torch.cuda.is_available() else 8_208
     weights, features, _, targets = problem(network, n)
     check_step(*each_backend, network, weights, features, None, Loss(targets, torch.rand(n), group=4))
+
+
+def test_triton_launch_settings_of_other_cards(triton, monkeypatch):
+    monkeypatch.setattr("fasthp.kernels.tuning.launches", lambda _: PORTABLE)
+    weights, features, sums, targets = problem(NETWORKS[3], 333)
+    check_step(*triton, NETWORKS[3], weights, features, sums, Loss(targets))
 
 
 def test_bfloat16_training_on_the_cpu_is_close(monkeypatch):

@@ -18,7 +18,7 @@ from fasthp.jobs.flags import fit_settings, run_options, write_json
 from fasthp.jobs.world import World
 
 if TYPE_CHECKING:
-    from fasthp.training.fitting import RunOptions
+    from fasthp.fitting import RunOptions
 
 MAP_SUFFIXES = (".gz", ".fits", ".fit", ".fts", ".zarr")
 
@@ -117,9 +117,9 @@ def _try(task: Task, arguments: argparse.Namespace, options: "RunOptions") -> tu
 
 
 def _fit(task: Task, source: Source, arguments: argparse.Namespace, options: "RunOptions") -> dict[str, Any]:
+    from fasthp.fitting import fit_source
     from fasthp.ops.backend import backend_for, describe_device
     from fasthp.training.checkpoint import Checkpointing
-    from fasthp.training.fitting import fit_source
 
     checkpointing = Checkpointing(task.checkpoint, arguments.resume and task.checkpoint.exists())
     if arguments.checkpoint_every is not None:

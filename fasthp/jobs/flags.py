@@ -10,7 +10,7 @@ from fasthp.io.outputs import atomic_output
 from fasthp.training.settings import FitSettings
 
 if TYPE_CHECKING:
-    from fasthp.training.fitting import RunOptions
+    from fasthp.fitting import RunOptions
 
 
 def fit_settings(arguments: argparse.Namespace, **defaults: Any) -> FitSettings:
@@ -19,8 +19,8 @@ def fit_settings(arguments: argparse.Namespace, **defaults: Any) -> FitSettings:
 
 
 def run_options(arguments: argparse.Namespace, device: str | None) -> "RunOptions":
+    from fasthp.fitting import RunOptions
     from fasthp.ops.backend import resolve_device
-    from fasthp.training.fitting import RunOptions
     from fasthp.training.memory import parse_size
 
     limit = None if arguments.max_memory is None else parse_size(arguments.max_memory)

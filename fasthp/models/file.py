@@ -52,6 +52,8 @@ def write_model(contents: Contents, path: str | Path) -> None:
 def read_model(path: str | Path) -> Contents:
     tensors, record = read_tensors(path, "model")
     version = record.get("format_version")
+    if version is None:
+        raise InputError(f"{path} is not a fasthp model; a checkpoint becomes one with `fasthp fit --resume`")
     if version != FORMAT_VERSION or record.get("model") != "healpix":
         raise InputError(f"{path} is not a model that this fasthp reads (format version {version}): upgrade fasthp")
     try:

@@ -60,7 +60,7 @@ def get_interp_weights(
 ) -> tuple[Tensor, Tensor]:
     """Return the four pixels (int64) and weights around each direction, [4, ...], as healpy's function does.
 
-    The weights are good to 1e-7, have the dtype of `theta`, and are not differentiable.
+    The weights are good to 1e-6, have the dtype of `theta`, and are not differentiable.
     """
     require_integer("Nside", nside, 1, MAX_NSIDE)
     check_nside(nside, nest=nest)

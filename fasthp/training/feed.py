@@ -56,9 +56,9 @@ class Feed:
         values = torch.empty((len(self.info.columns), slots, TILE), dtype=dtype, device=device)
         values[:, -1] = math.nan  # the last tile pads batches
         self.store = Tiles(self.tile_ids.new_zeros(slots), values, self.info.nside, self.info.stored_nest)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        if self._stream is not None:  # the store's memory may have had another use a moment ago
-            self._stream.wait_stream(torch.cuda.current_stream())
+        self._streams = [torch.cuda.Stream(device) for _ in range(2)] if device.type == "cuda" else []  # one a half
+        for stream in self._streams:  # the store's memory may have had another use a moment ago
+            stream.wait_stream(torch.cuda.current_stream())
         self._pool, self._buffers = ThreadPoolExecutor(threads, "fasthp-feed"), threading.local()
         self._loads: dict[int, _Load] = {}
 
@@ -71,8 +71,8 @@ class Feed:
     def visit(self, visit: int, bar: Progress | None = None, *, prefetch: bool = True) -> Window:
         """Wait for a window. The last one is given up, and with `prefetch` the next starts to load in its place."""
         load = self._start(visit)
-        if self._stream is not None:  # copies wait for the work that still reads the last window
-            self._stream.wait_stream(torch.cuda.current_stream())
+        if self._streams:  # the next copies wait for the work that still reads the last window
+            self._streams[(visit + 1) % 2].wait_stream(torch.cuda.current_stream())
         if prefetch:
             self.prefetch(visit + 1)
         with phase("waiting for data"):
@@ -108,11 +108,11 @@ class Feed:
     def _copy(self, block: tuple[int, int], slot: int) -> int:
         start, stop = block
         target = self.store.values[:, slot : slot + stop - start]
-        if self._stream is None:
+        if not self._streams:
             self._source.read_into(start, stop, target.numpy())
             return (stop - start) * TILE
+        torch.cuda.set_stream(self._streams[slot // self.capacity])  # for this thread alone
         if not hasattr(self._buffers, "pinned"):
-            torch.cuda.set_stream(self._stream)  # for this thread alone
             self._buffers.pinned = torch.empty((len(target), self._length, TILE), dtype=target.dtype, pin_memory=True)
         pinned = self._buffers.pinned[:, : stop - start]
         self._source.read_into(start, stop, pinned.numpy())

@@ -65,11 +65,14 @@ def plan_memory(
     overview = pixels // overview_factor(source.info, architecture)
     on_device = _training_bytes(architecture, settings, device, pixels) + (2 * table if ranks > 1 else 0)
     on_device = max(on_device, table + 12 * columns * architecture.rows + stored * overview)
-    on_host = RUNTIME + source.held_bytes + threads * (READING + 4 * BLOCKS_A_READ * BLOCK * stored) + table * on_gpu
+    on_host = (
+        RUNTIME + source.held_bytes + threads * (READING + 4 * BLOCKS_A_READ * BLOCK * stored) + 3 * table * on_gpu
+    )
 
+    gpu_room = 0.9 * _free_gpu_memory(device) if on_gpu else 0  # first, because starting CUDA takes host memory
     in_use = psutil.Process().memory_info().rss
     host_room = (_free_memory() if limit is None else limit - in_use) - on_host
-    room = (torch.cuda.mem_get_info(device)[0] * 0.9 if on_gpu else host_room) - on_device
+    room = (gpu_room if on_gpu else host_room) - on_device
     share = -(-pixels // ranks)
     whole, block = stored * share, stored * BLOCK
     least = min(whole, 2 * FEWEST_WINDOW_BLOCKS * block)
@@ -98,6 +101,11 @@ def _training_bytes(architecture: Architecture, settings: FitSettings, device: t
     batch = min(settings.batch_size or largest_batch(architecture, device), pixels)
     # On a GPU, the first step's buffers stay in torch's cache beside those of the CUDA graph.
     return 4 * architecture.rows * (tables * architecture.features + start) + batch * sample * (1 + on_gpu)
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _free_memory() -> int:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fasthp.evaluation.metrics import squared_errors
 from fasthp.io.source import TILE
 from fasthp.models.model import Model
 from fasthp.progress import Progress
@@ -15,6 +14,7 @@ from fasthp.training.feed import Feed, Window
 from fasthp.training.ranks import Ranks
 from fasthp.training.recipe import EXACT, MOST_PASSES, PROGRESS, SLOWDOWN, choose_recipe
 from fasthp.training.sampler import Sampler
+from fasthp.training.scoring import squared_errors
 from fasthp.training.settings import FitSettings
 from fasthp.training.start import THOROUGH, LevelFit
 from fasthp.training.step import Step

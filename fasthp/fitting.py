@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
@@ -13,7 +13,6 @@ from torch import Tensor
 from fasthp import __version__
 from fasthp.errors import InputError
 from fasthp.evaluation.baselines import neighbour_mean_errors
-from fasthp.evaluation.metrics import squared_errors
 from fasthp.evaluation.summary import FieldScore, Summary, psnr
 from fasthp.field import Field
 from fasthp.io.source import TILE, Source, require_values
@@ -28,6 +27,7 @@ from fasthp.training.memory import plan_memory
 from fasthp.training.phases import phase
 from fasthp.training.ranks import Ranks, Share
 from fasthp.training.region import find_region
+from fasthp.training.scoring import squared_errors
 from fasthp.training.settings import FitSettings
 from fasthp.training.start import start_coarse_levels
 from fasthp.training.survey import overview_factor, survey
@@ -66,6 +66,10 @@ class _Fit:
         self.plan = plan_memory(
             source, architecture, settings, options.device, options.max_memory, stream=options.stream, ranks=self.ranks
         )
+        if self.ranks > 1:  # they may have different amounts of memory, but must take the same steps
+            windows = torch.tensor(self.plan.windows, device=options.device)
+            dist.all_reduce(windows, dist.ReduceOp.MAX)
+            self.plan = replace(self.plan, windows=int(windows))
         self.model = Model(architecture, options.device).randomise(settings.seed)
 
     def run(self) -> Field:
