@@ -16,9 +16,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace", "counters"
+STAGE_SECONDS = 300
 KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_network.py"
 FIT_TESTS = "tests/test_kernels_step.py", "tests/test_healpix_grid.py", "tests/test_field.py", "tests/test_streaming.py"
 GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, "-k", "triton or cuda or kernels_step"
+SANITIZER = "compute-sanitizer", "--error-exitcode=1", "--kernel-name=regex=^[a-z_]+_kernel$"
 SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups and not 32_bits"
 
 
@@ -32,7 +34,7 @@ class Suite:
         self.failed: list[str] = []
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def run(self, name: str, *command: str, seconds: float = 300, **environment: str) -> None:
+    def run(self, name: str, *command: str, **environment: str) -> None:
         began, log = time.monotonic(), self.folder / f"{name}.log"
         if self.toy:  # torch.compile would take most of the time
             environment |= {"TORCHDYNAMO_DISABLE": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -40,7 +42,7 @@ class Suite:
             try:
                 variables = os.environ | environment
                 passed = not subprocess.call(
-                    command, cwd=ROOT, stdout=stream, stderr=stream, env=variables, timeout=seconds
+                    command, cwd=ROOT, stdout=stream, stderr=stream, env=variables, timeout=STAGE_SECONDS
                 )
             except subprocess.TimeoutExpired:
                 passed = False
@@ -51,7 +53,7 @@ class Suite:
         self.run(name, sys.executable, "-m", f"perf.{module}", *self.map_flags, *flags)
 
     def check_and_compile(self) -> None:
-        """Nothing here is timed, so it all runs at once, and fills the compilers' caches for what follows."""
+        """Nothing here is timed, so it all runs at once. It also makes the map and compiles the sweep's kernels."""
         pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             if "tests" in self.stages:
@@ -60,35 +62,11 @@ class Suite:
                 pool.submit(self.run, "tests", *pytest, *workers, *chosen, OMP_NUM_THREADS="2")
             if "sanitizer" in self.stages and shutil.which("compute-sanitizer") and not self.toy:
                 for tool in "memcheck", "racecheck":
-                    sanitizer = (
-                        "compute-sanitizer",
-                        f"--tool={tool}",
-                        "--error-exitcode=1",
-                        "--kernel-name=regex=^[a-z_]+_kernel$",
-                    )
+                    command = *SANITIZER, f"--tool={tool}", *pytest, *SANITIZED_TESTS
                     # Without the cache, each tensor is an allocation of its own, whose bounds are checked.
-                    pool.submit(
-                        self.run,
-                        tool,
-                        *sanitizer,
-                        *pytest,
-                        *SANITIZED_TESTS,
-                        seconds=150,
-                        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
-                    )
-            if not self.toy:
-                pool.submit(self.warm_up)
-
-    def warm_up(self) -> None:
-        """Make the map, then compile in two lanes: more would not fit the GPU's memory."""
-        self.perf("make-map", "benchmarks", "--only", "machine")
-        with ThreadPoolExecutor() as pool:
-            if "baselines" in self.stages:
-                pool.submit(self.perf, "compile-baselines", "benchmarks", "--only", "plain_torch")
-            if "sweep" in self.stages:
-                self.perf("compile-sweep", "sweep")
-            if "baselines" in self.stages:
-                self.perf("compile-mlp", "benchmarks", "--only", "mlp")
+                    pool.submit(self.run, tool, *command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+            if "sweep" in self.stages and not self.toy:
+                pool.submit(self.perf, "compile-sweep", "sweep")
 
     def time(self) -> None:
         sizes = () if self.toy else ("--nside", "64", "512", "2048")
