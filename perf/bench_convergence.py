@@ -1,16 +1,19 @@
-"""Error against training time, with the map already on the device. Scoring is not timed."""
+"""Errors: of whole fits, and against training time."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fasthp import fit_field
 from fasthp.models.model import Model
 from fasthp.progress import Progress
 from fasthp.training.start import start_coarse_levels
 from fasthp.training.trainer import Trainer
 from perf.baselines import PaperRecipe, TunedTorch
+from perf.bench_model import LARGE_BATCH
 from perf.harness import clock
 from perf.workbench import PRESETS, Workbench
 
@@ -50,6 +53,7 @@ class Curve:
 
 
 def convergence(bench: Workbench) -> None:
+    """The map is on the device already, and scoring is not timed."""
     for preset in PRESETS:
         bench.step(preset)(1.0)  # compiles the kernels
         if preset == "default":
@@ -63,6 +67,19 @@ def convergence(bench: Workbench) -> None:
     values = bench.feed.store.values.flatten()[: bench.npix]
     recipe = PaperRecipe(bench.model("paper").architecture, bench.nside, values, min(1 << 18, bench.npix))
     _train(Curve(bench, recipe), recipe.step).record("the paper's recipe")
+
+
+def accuracy(bench: Workbench) -> None:
+    """Whole fits, with and without held-out pixels, and on a GPU the paper's model at both timed batch sizes."""
+    cases: dict[str, dict[str, Any]] = {"default": {}, "default, 20% held out": {"holdout": 0.2}}
+    for size in (1 << 20, LARGE_BATCH) if bench.on_gpu else ():
+        cases[f"paper, 10 epochs, batch {size}"] = {"preset": "paper", "epochs": 10, "batch_size": size}
+    for case, settings in cases.items():
+        summary = fit_field(bench.path, nside_grid=bench.nside // 2, device=bench.device, **settings).summary
+        assert summary is not None
+        (score,) = summary.fields.values()
+        errors = {name: getattr(score, name) for name in ("rmse", "holdout_rmse", "baseline_rmse", "unit")}
+        bench.record("accuracy", case, **errors)
 
 
 def _fit(bench: Workbench, preset: str) -> Curve:

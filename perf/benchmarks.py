@@ -8,7 +8,7 @@ import traceback
 import torch
 
 from perf import bench_files, bench_model
-from perf.bench_convergence import convergence
+from perf.bench_convergence import accuracy, convergence
 from perf.workbench import Workbench, add_common_arguments
 
 BENCHMARKS = {
@@ -25,6 +25,7 @@ BENCHMARKS = {
         bench_files.fits,
         bench_files.commands,
         convergence,
+        accuracy,
     )
 }
 AT_EVERY_SIZE = "lookup", "training", "inference", "files", "fits"

@@ -73,7 +73,7 @@ class Suite:
         benchmarks = {
             "benchmarks": ("machine", "lookup", "training", "inference", "files", "fits", *sizes),
             "baselines": ("training", "plain_torch", "mlp", "paper_recipe", "convergence"),
-            "commands": ("commands",),
+            "commands": ("commands", "accuracy"),
         }
         for stage in self.stages:
             output = f"--output={self.folder / stage}.json"
