@@ -58,15 +58,12 @@ class _Pass:
     def backward(self) -> Tensor:
         """Return the features' gradient."""
         offsets, deltas = self.network.offsets, self.stored.pop()
-        if self.fused:  # where each kernel's stretch of the weights starts
-            offsets[1], offsets[2] = 0, offsets[2] - self.network.width
         for layer in reversed(self.layers):
             inputs, fused = self.stored.pop(), self.fused and layer == 1
             (parts, splits), arguments = self._persistent("wide_backward", layer, self._shape(layer)["INPUT_LANES"])
             below = inputs.new_empty((parts, *inputs.shape) if fused else inputs.shape)
-            gradients = self.weight_gradients[offsets[layer] : offsets[layer + 1]]
+            gradients = self.weight_gradients[0 if fused else offsets[layer] : offsets[layer + 1]]
             partials = gradients.new_empty((splits, len(gradients)))
-            arguments["BIAS_BELOW"] = int(self.fused and layer == 2)
             backward_kernel[parts, splits](self.rounded, inputs, deltas, below, partials, **arguments)
             torch.sum(partials, 0, out=gradients)
             deltas = below

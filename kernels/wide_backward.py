@@ -22,7 +22,6 @@ def backward_kernel(
     INPUT_LANES: tl.constexpr,
     LANES: tl.constexpr,
     UNITS: tl.constexpr,
-    BIAS_BELOW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """From `deltas` [rows, LANES], the gradient before the ReLU of the layer at OFFSET, make that of the layer below.
@@ -31,14 +30,11 @@ def backward_kernel(
     Programs that read the same deltas are neighbours, so all but one find them in the cache.
     With FEATURES, `inputs` is [FEATURES, n]: the first layer is computed again from it, which is quicker than
     reading it, and is differentiated too. `input_deltas` then gets each part's share of the features' gradient.
-    That kernel is bound by its products, so it leaves its bias to the one above, which has BIAS_BELOW.
-    `partials` gets each program's gradients for a stretch of the weights that starts with what lies below OFFSET.
     """
     part, split = tl.program_id(0), tl.program_id(1)
     unit, lane, row = part * UNITS + tl.arange(0, UNITS), tl.arange(0, LANES), tl.arange(0, BLOCK)[:, None]
     weights = load_weights(rounded + OFFSET, unit, lane, INPUTS, WIDTH)
     weight_gradient, bias_gradient = tl.zeros((UNITS, LANES), tl.float32), tl.zeros((LANES, 8), tl.float32)
-    bias_below = tl.zeros((UNITS, 8), tl.float32)
     ones = tl.full((BLOCK, 8), 1.0, tl.float16)  # a bias's gradient is a sum over samples: a product does it best
     if FEATURES:
         first = load_weights(rounded, tl.arange(0, 32), unit, FEATURES + 1, INPUTS)
@@ -56,23 +52,19 @@ def backward_kernel(
         below = tl.dot(weights, tl.trans(delta))
         below = relu_gradient(below, given) if OFFSET else below.to(tl.float16)
         weight_gradient = tl.dot(given, delta, weight_gradient)
-        if BIAS_BELOW:
-            bias_below = tl.dot(below, ones, bias_below)
+        bias_gradient = tl.dot(tl.trans(delta), ones, bias_gradient)
         if FEATURES:
             first_gradient = tl.dot(below, x, first_gradient)
             share = tl.dot(tl.trans(below), tl.trans(first)).to(tl.float16)
             own_share = input_deltas + part * FEATURES * tl.cast(n, tl.int64)
             store_samples(own_share, start + tl.arange(0, BLOCK), n, share, FEATURES)
         else:
-            bias_gradient = tl.dot(tl.trans(delta), ones, bias_gradient)
             tl.store(input_deltas + start * INPUT_LANES + place, tl.trans(below))
 
-    BELOW: tl.constexpr = OFFSET if FEATURES else INPUTS * BIAS_BELOW
-    own = partials + split * (BELOW + (INPUTS + (0 if FEATURES else 1)) * WIDTH)
-    store_weights(own + BELOW, unit, lane, weight_gradient, INPUTS, WIDTH)
-    if BIAS_BELOW:
-        tl.store(own + unit, tl.max(bias_below, 1), mask=unit < INPUTS)
+    FIRST_SIZE: tl.constexpr = OFFSET if FEATURES else 0
+    own = partials + split * (FIRST_SIZE + (INPUTS + 1) * WIDTH)
     if FEATURES:
         store_weights(own, tl.arange(0, 32), unit, tl.trans(first_gradient), FEATURES + 1, INPUTS)
-    elif part == 0:
-        tl.store(own + BELOW + INPUTS * WIDTH + lane, tl.max(bias_gradient, 1), mask=lane < WIDTH)
+    store_weights(own + FIRST_SIZE, unit, lane, weight_gradient, INPUTS, WIDTH)
+    if part == 0:
+        tl.store(own + FIRST_SIZE + INPUTS * WIDTH + lane, tl.max(bias_gradient, 1), mask=lane < WIDTH)
