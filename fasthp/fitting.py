@@ -20,7 +20,7 @@ from fasthp.models.model import Model
 from fasthp.models.normalisation import Normalisation
 from fasthp.ops.backend import describe_device, running_on
 from fasthp.progress import Progress
-from fasthp.training.checkpoint import Checkpointing, Checkpoints
+from fasthp.training.checkpoint import WINDOWS, Checkpointing, Checkpoints
 from fasthp.training.feed import Feed
 from fasthp.training.holdout import Holdout
 from fasthp.training.memory import plan_memory
@@ -66,10 +66,12 @@ class _Fit:
         self.plan = plan_memory(
             source, architecture, settings, options.device, options.max_memory, stream=options.stream, ranks=self.ranks
         )
+        windows = max(self.plan.windows, options.checkpointing.fewest_windows() if options.checkpointing else 1)
         if self.ranks > 1:  # they may have different amounts of memory, but must take the same steps
-            windows = torch.tensor(self.plan.windows, device=options.device)
-            dist.all_reduce(windows, dist.ReduceOp.MAX)
-            self.plan = replace(self.plan, windows=int(windows))
+            most = torch.tensor(windows, device=options.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+            windows = int(most)
+        self.plan = replace(self.plan, windows=windows)
         self.model = Model(architecture, options.device).randomise(settings.seed)
 
     def run(self) -> Field:
@@ -132,6 +134,8 @@ class _Fit:
         with phase("training"), self._bar("training", self.settings.epochs, feed) as bar, checkpoints or nullcontext():
             bar.advance(round(trainer.position.passes * len(feed.tile_ids) * TILE))
             trainer.run(bar, checkpoints.pause if checkpoints else lambda: None)
+            if checkpoints:
+                checkpoints.pause(finished=True)
         if ranks is not None:
             self.model.table.copy_(ranks.gathered(self.model.table))
         trainer.position.seconds += time.perf_counter() - self.surveyed_at
@@ -143,7 +147,7 @@ class _Fit:
             "fasthp version": __version__,
             "back end": self.model.backend.name,
             "number of ranks": self.ranks,
-            "streaming (--stream, --max-memory)": self.plan.windows,
+            WINDOWS: self.plan.windows,
         }
 
     def _errors(self, feed: Feed, first_visit: int) -> Errors:

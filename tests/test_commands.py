@@ -146,7 +146,8 @@ def test_one_bad_file_does_not_lose_the_others(sky_file, tmp_path, capsys):
     assert sorted(path.name for path in (tmp_path / "models").iterdir()) == ["last.safetensors", "sky.safetensors"]
     assert "error" in json.loads((tmp_path / "all.json").read_text())["later.fits"]
     shutil.copy("sky.fits", "later.fits")
-    run(f"{command} --resume")
+    assert "all.json exists" in refusal(f"{command} --resume", capsys)
+    run(f"{command} --resume --json rest.json")
     assert capsys.readouterr().out.count("kept ") == 2 and (tmp_path / "models" / "later.safetensors").exists()
 
 

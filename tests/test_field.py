@@ -21,7 +21,9 @@ def rmse(found, expected):
 def gappy(sky):
     values = sky.copy()
     values[1000:3000], values[5000:9000:7] = hp.UNSEEN, np.nan
-    return np.where(np.abs(values) < 1e9, values, np.nan), fit_field(values, nest=True, nside_grid=16, device="cpu")
+    return np.where(np.abs(values) < 1e9, values, np.nan), fit_field(
+        values, nest=True, nside_grid=np.int64(16), device="cpu"
+    )
 
 
 def test_error_is_that_of_least_squares_and_is_reported_truly(sky, device):

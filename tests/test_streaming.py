@@ -1,5 +1,7 @@
 """Streaming, determinism and resuming."""
 
+import json
+import re
 import signal
 
 import numpy as np
@@ -10,6 +12,7 @@ from fasthp import InputError, fit_field
 from fasthp.errors import Stopped
 from fasthp.fitting import RunOptions, fit_source
 from fasthp.io.inputs import array_map
+from fasthp.io.writers import write_map
 from fasthp.jobs.demo import simulate_sky
 from fasthp.ops.backend import resolve_device
 from fasthp.training.checkpoint import Checkpointing
@@ -17,6 +20,8 @@ from fasthp.training.feed import Feed
 from fasthp.training.memory import parse_size
 from fasthp.training.settings import FitSettings
 from fasthp.training.step import Step
+from perf.bench_files import run_command
+from perf.large_map import Patchwork
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,9 @@ def test_a_resumed_run_equals_an_unbroken_one(
     settings = FitSettings(preset=preset, nside_grid=source.info.nside // 2, epochs=2, width=32, deterministic=True)
 
     def fit(settings=settings, source=source, resume=False):
-        options = RunOptions(resolve_device(device), stream=stream, checkpointing=Checkpointing(tmp_path / "c", resume))
+        options = RunOptions(
+            resolve_device(device), stream=stream and not resume, checkpointing=Checkpointing(tmp_path / "c", resume)
+        )
         return fit_source(source, settings, options).model
 
     unbroken, steps, step = fit(), [], Step.__call__
@@ -79,6 +86,17 @@ def test_a_resumed_run_equals_an_unbroken_one(
         fit(source=array_map((three_blocks if stream else sky)[::-1], nest=True), resume=True)
     resumed = fit(resume=True)
     assert torch.equal(resumed.table, unbroken.table) and torch.equal(resumed.weights, unbroken.weights)
+
+
+def test_a_fit_stays_under_the_least_memory_that_it_asks_for(tmp_path):
+    store, model = tmp_path / "map.zarr", tmp_path / "model"
+    write_map(Patchwork(1024), store)
+    flags = "fit", store, "-o", model, "--nside-grid=512", "--epochs=1", "--device=cpu", "--json", tmp_path / "json"
+    with pytest.raises(RuntimeError, match="raise --max-memory") as refusal:
+        run_command(None, *flags, "--max-memory=100MB")
+    limit = parse_size(re.search(r"needs (.*?) of memory", str(refusal.value))[1]) + 10**7
+    used = json.loads(run_command(None, *flags, f"--max-memory={limit}")[1].splitlines()[-1])
+    assert used["host_gb"] * 1e9 < limit and json.loads((tmp_path / "json").read_text())["streamed"]
 
 
 def test_sizes():

@@ -70,7 +70,7 @@ def _tasks(arguments: argparse.Namespace) -> list[Task]:
         raise InputError(f"{uses} outputs would be written to {output}: rename one")
     inputs = [*arguments.inputs, *([arguments.mask] if arguments.mask else [])]
     if arguments.json:
-        check_output(arguments.json, overwrite=arguments.overwrite or arguments.resume, inputs=inputs)
+        check_output(arguments.json, overwrite=arguments.overwrite, inputs=inputs)
     for task in tasks:
         if len(tasks) > 1 and (not task.output.parent.exists() or _is_done(task, arguments)):
             continue

@@ -74,13 +74,13 @@ def write_tensors(tensors: dict[str, Tensor], record: dict[str, Any], path: str 
         temporary.chmod(permissions)
 
 
-def read_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: str | Path, kind: str, *, record_only: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not Path(path).is_file():
         raise InputError(f"{path}: no such {kind} file")
     try:
         with safe_open(path, "pt") as file:
             record = dict(json.loads((file.metadata() or {})[RECORD_KEY]))
-            return {name: file.get_tensor(name) for name in file.keys()}, record  # noqa: SIM118
+            return {name: file.get_tensor(name) for name in (() if record_only else file.keys())}, record
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a fasthp {kind}, or is damaged ({error})") from None
 

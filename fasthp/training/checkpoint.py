@@ -17,6 +17,8 @@ from fasthp.models.file import read_tensors, write_tensors
 from fasthp.training.trainer import Position, Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300.0
+SECONDS_WORTH_KEEPING = 30.0  # of training, while the finished model is scored and written
+WINDOWS = "streaming (--stream, --max-memory)"  # the key of the number of windows in an identity
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
@@ -25,6 +27,10 @@ class Checkpointing:
     path: Path
     resume: bool = False
     seconds: float = SECONDS_BETWEEN_CHECKPOINTS
+
+    def fewest_windows(self) -> int:
+        """A resumed fit streams as it did before, even if more memory is free now."""
+        return read_tensors(self.path, "checkpoint", record_only=True)[1].get(WINDOWS, 1) if self.resume else 1
 
 
 class Checkpoints:
@@ -61,8 +67,9 @@ class Checkpoints:
         for name in list(saved):
             tensors[name].copy_(saved.pop(name))
 
-    def pause(self) -> None:
-        ranks, stop, due = self._trainer.ranks, self._signal, time.monotonic() - self._saved_at > self._policy.seconds
+    def pause(self, *, finished: bool = False) -> None:
+        interval = SECONDS_WORTH_KEEPING if finished else self._policy.seconds
+        ranks, stop, due = self._trainer.ranks, self._signal, time.monotonic() - self._saved_at > interval
         if ranks is not None:
             wishes = torch.tensor([stop, due], device=self._trainer.model.device)
             dist.all_reduce(wishes, dist.ReduceOp.MAX)

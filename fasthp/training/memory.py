@@ -80,12 +80,13 @@ def plan_memory(
         needed = format_size(on_device + least)
         raise InputError(f"this fit needs {needed} of free GPU memory: lower --nside-grid or --batch-size")
     if host_room < 0 or room < least:
-        needed = format_size(in_use + on_host + (0 if on_gpu else on_device + least))
+        needed = f"{math.ceil((in_use + on_host + (0 if on_gpu else on_device + least)) / 1e6)} MB"
         remedy = "it is more than is free" if limit is None else "raise --max-memory"
         hint = ", or convert the input to Zarr, which streams" if source.held_bytes > table else ""
         raise InputError(f"this fit needs {needed} of memory: {remedy}; or lower --nside-grid{hint}")
 
-    window = BLOCK * max(1, min(WINDOW_BLOCKS, int(room // (2 * block))))
+    # A power of two, so that a few megabytes more or less seldom change the fit.
+    window = BLOCK << max(1, min(WINDOW_BLOCKS, int(room // (2 * block)))).bit_length() - 1
     windows = 1 if whole <= room and not stream else max(2, math.ceil(share / window))
     return MemoryPlan(windows, math.ceil(pixels / window), threads)
 
@@ -112,7 +113,7 @@ def _free_memory() -> int:
     """This process's share of what the machine, and the container or job if there is one, has left."""
     free = psutil.virtual_memory().available
     membership = Path("/proc/self/cgroup")
-    group = Path(membership.read_text().rpartition("0::/")[2].strip()) if membership.exists() else Path()
+    group = Path(membership.read_text().partition("0::/")[2].strip()) if membership.exists() else Path()
     for folder in (Path("/sys/fs/cgroup", part) for part in (group, *group.parents)):
         if (folder / "memory.max").exists() and (most := (folder / "memory.max").read_text().strip()).isdigit():
             counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

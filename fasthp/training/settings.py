@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
+
 from fasthp.errors import InputError, require_integer
 from fasthp.io.source import MapInfo
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
@@ -33,6 +35,9 @@ class FitSettings:
     deterministic: bool = False
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):  # JSON, and so the model file, takes only Python's own numbers
+                object.__setattr__(self, name, value.item())
         if self.model not in MODELS:
             raise InputError(f"unknown model {self.model!r}: choose from {', '.join(MODELS)}")
         if self.preset not in (None, *PRESETS):
