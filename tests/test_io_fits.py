@@ -330,3 +330,16 @@ def test_real_files(data_dir):
         )
         assert_array_equal(values, np.where(expected[:, pixels] < -1e30, np.nan, expected[:, pixels]))
         assert np.isfinite(values).sum() == (expected > -1e30).sum()
+
+
+def test_offsets_past_32_bits(tmp_path):
+    npix, values = 12 * 8192**2, np.arange(TILE, dtype=">f4")
+    header = fits.BinTableHDU.from_columns([fits.Column("T", "E")]).header
+    header.update(NAXIS2=npix, NSIDE=8192, ORDERING="NESTED")
+    with (tmp_path / "sparse.fits").open("wb") as file:  # 3.2 GB long, nearly all of it a hole
+        file.write((fits.PrimaryHDU().header.tostring() + header.tostring()).encode())
+        file.seek(4 * (npix - TILE), 1)
+        file.write(values.tobytes())
+        file.write(bytes(-file.tell() % 2880))
+    source = open_map(tmp_path / "sparse.fits")
+    np.testing.assert_array_equal(source.read(len(source.tiles) - 1, len(source.tiles))[0, 0], values)
