@@ -126,10 +126,8 @@ class _Fit:
 
     def _train(self, feed: Feed, ranks: Ranks | None) -> Position:
         feed.prepare = partial(_prepare, self.holdout, self.survey.normalisation, False)
-        policy, trainer = (
-            self.options.checkpointing,
-            Trainer(self.model, feed, self.settings, sum(self.survey.counts), ranks),
-        )
+        trainer = Trainer(self.model, feed, self.settings, sum(self.survey.counts), ranks)
+        policy = self.options.checkpointing
         checkpoints = policy and Checkpoints(policy, trainer, self._identity())
         with phase("training"), self._bar("training", self.settings.epochs, feed) as bar, checkpoints or nullcontext():
             bar.advance(round(trainer.position.passes * len(feed.tile_ids) * TILE))
