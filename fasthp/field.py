@@ -20,7 +20,7 @@ from fasthp.models.model import Model
 from fasthp.models.normalisation import Normalisation
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.directions import as_angles, check_colatitude
-from fasthp.sphere.healpix import is_power_of_two
+from fasthp.sphere.rings import is_power_of_two
 
 if TYPE_CHECKING:
     from fasthp.evaluation.summary import Summary

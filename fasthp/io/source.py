@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.sphere.rings import is_power_of_two
 
 TILE = 256
 BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
@@ -49,7 +50,7 @@ class MapInfo:
     @property
     def stored_nest(self) -> bool:
         """Whether the storage order is NESTED."""
-        return self.nside & (self.nside - 1) == 0
+        return is_power_of_two(self.nside)
 
     @property
     def read_dtype(self) -> np.dtype:
@@ -91,7 +92,7 @@ def is_numeric(dtype: np.dtype) -> bool:
 def check_nside(nside: int, *, nest: bool) -> None:
     if not 1 <= nside <= MAX_NSIDE:
         raise InputError(f"Nside {nside} is impossible here: it must be from 1 to {MAX_NSIDE}")
-    if nest and nside & (nside - 1):
+    if nest and not is_power_of_two(nside):
         raise InputError(f"Nside {nside} is impossible in NESTED ordering, which needs a power of two")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fasthp.errors import InputError, require_integer
 from fasthp.io.source import MAX_NSIDE
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS, MAX_WIDTH, Network
-from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window
+from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window, is_power_of_two
 
 MAX_DEPTH = 16
 
@@ -13,7 +13,7 @@ MAX_DEPTH = 16
 def level_nsides(nside: int, levels: int | None) -> list[int]:
     """Return the Nside of the finest `levels` levels up to `nside`, coarse to fine. None gives all, from 1."""
     require_integer("the grid's Nside", nside, 1, MAX_NSIDE)
-    if nside & (nside - 1):
+    if not is_power_of_two(nside):
         raise InputError(f"the grid's Nside must be a power of two, not {nside}")
     nsides = [1 << order for order in range(int(nside).bit_length())]
     if levels is None:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fasthp.io.source import TILE, MapInfo, all_tiles
-from fasthp.sphere.healpix import ang2pix, is_power_of_two
+from fasthp.sphere.healpix import ang2pix
+from fasthp.sphere.rings import is_power_of_two
 
 
 def find_toggles(tiles: Tensor, valid: Tensor) -> Tensor:

@@ -8,10 +8,6 @@ from torch import Tensor
 from fasthp.sphere.rings import healpix_rings
 
 
-def is_power_of_two(number: int) -> bool:
-    return number > 0 and number & (number - 1) == 0
-
-
 def ang2pix(nside: int, theta: Tensor, phi: Tensor, *, nest: bool) -> Tensor:
     """Return the pixels that hold finite float64 directions, as `healpy.ang2pix`."""
     face, x, y = _face_coordinates(nside, theta, phi)

@@ -40,6 +40,10 @@ TURN = 1 << 20
 MARGIN = 3  # cells and rings kept around a region, so that its stencils are whole
 
 
+def is_power_of_two(number: int) -> bool:
+    return number > 0 and number & (number - 1) == 0
+
+
 def healpix_rings(nside: int) -> Rings:
     ring = np.arange(1, 4 * nside)
     from_pole = np.minimum(ring, 4 * nside - ring)
