@@ -47,7 +47,8 @@ def survey(feed: Feed, holdout: Holdout, factor: int, bar: Progress) -> tuple[Su
             checksum += _checksum(piece)
             extremes = _extremes(piece.values)
             holdout.keep(piece, hidden=False)
-            moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, factor)
+            trained = _extremes(piece.values) if holdout.share else extremes
+            moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, trained, factor)
             figures.append(torch.cat([extremes, moments]))
     columns = torch.stack(figures).permute(2, 1, 0).cpu().numpy()
     spans, counts, centres, scales = zip(*map(_combine, (c.name for c in info.columns), columns), strict=True)
@@ -72,9 +73,9 @@ def _extremes(values: Tensor) -> Tensor:
     return torch.stack([low, high]).double()
 
 
-def _moments(values: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+def _moments(values: Tensor, extremes: Tensor, factor: int) -> tuple[Tensor, Tensor]:
     """Return the count, mean and deviation, [3, columns], and the means of groups of `factor` pixels."""
-    low, high = _extremes(values)[..., None, None]
+    low, high = extremes[..., None, None]
     span = torch.where(high > low, high - low, 1.0)
     unit = (values - low).div_(span).nan_to_num_(0.0)  # from 0 to 1, so that squares are safe in any unit
     sums, counts = _sum_groups(unit, factor), _sum_groups((values == values).short(), factor)
