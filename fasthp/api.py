@@ -11,6 +11,7 @@ from fasthp.errors import InputError
 from fasthp.field import Field
 from fasthp.fitting import RunOptions, fit_source
 from fasthp.io.inputs import array_map, open_map
+from fasthp.io.masks import MaskedMap
 from fasthp.io.source import Source
 from fasthp.ops.backend import resolve_device
 from fasthp.training.memory import parse_size
@@ -54,11 +55,11 @@ def fit_field(
         "multiorder_nside": multiorder_nside,
         "ordering": {True: "nested", False: "ring", None: None}[nest],
     }
-    if mask is not None and not isinstance(mask, str | os.PathLike):
-        choices["mask"] = _mask_map(mask, open_map(os.fspath(data), **choices).info.nest)
-    else:
+    if mask is None or isinstance(mask, str | os.PathLike):
         choices["mask"] = mask
-    return fit_source(open_map(os.fspath(data), **choices), chosen, options)
+        return fit_source(open_map(os.fspath(data), **choices), chosen, options)
+    source = open_map(os.fspath(data), **choices)
+    return fit_source(MaskedMap(source, array_map(_on_host(mask), nest=source.info.nest)), chosen, options)
 
 
 def _mask_map(mask: Map | None, nest: bool) -> Source | None:

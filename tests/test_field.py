@@ -117,6 +117,12 @@ def test_a_mask_hides_its_pixels(sky):
     assert field.summary.fields["MAP"].missing_pixels == 16 * (~mask).sum()
 
 
+def test_an_array_masks_a_file_in_the_files_ordering(sky, tmp_path):
+    hp.write_map(tmp_path / "ring.fits", sky, dtype=np.float32)
+    mask = np.arange(len(sky)) > 999
+    np.testing.assert_array_equal(np.isnan(fit_field(tmp_path / "ring.fits", mask=mask).render()), ~mask)
+
+
 def test_sample_takes_coordinates_in_every_form(gappy, device):
     field = gappy[1].to(device)
     expected = field.sample(theta=np.radians(120), phi=np.radians(200), fill_gaps=True)
