@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fasthp.errors import InputError, require_integer
+from fasthp.io.map_info import MAX_NSIDE, MapInfo, check_nside
 from fasthp.io.outputs import check_output
-from fasthp.io.source import MAX_NSIDE, TILE, MapInfo, Source, all_tiles, check_nside
+from fasthp.io.source import TILE, Source, all_tiles
 from fasthp.kernels.operands import Directions
 from fasthp.models.coverage import Coverage
 from fasthp.models.file import Contents, read_model, write_model
@@ -20,6 +21,7 @@ from fasthp.models.model import Model
 from fasthp.models.normalisation import Normalisation
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.directions import as_angles, check_colatitude
+from fasthp.sphere.grids import Healpix
 from fasthp.sphere.rings import is_power_of_two
 
 if TYPE_CHECKING:
@@ -104,7 +106,7 @@ class Field:
         check_nside(nside, nest=nest)
         columns = tuple(replace(column, dtype=column.float_dtype.name) for column in self.info.columns)
         return replace(
-            self.info, nside=int(nside), nest=nest, columns=columns, partial=self.info.partial and not fill_gaps
+            self.info, grid=Healpix(int(nside), nest), columns=columns, partial=self.info.partial and not fill_gaps
         )
 
     def _render(self, nside: int | None, nest: bool | None, fill_gaps: bool, device: torch.device) -> Tensor:

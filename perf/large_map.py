@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fasthp.io.source import TILE, Column, MapInfo, Source, all_tiles
+from fasthp.io.map_info import Column, MapInfo
+from fasthp.io.source import TILE, Source, all_tiles
 from fasthp.io.writers import write_map
 from fasthp.ops.backend import resolve_device
+from fasthp.sphere.grids import Healpix
 from perf.bench_files import run_command
 from perf.harness import Results, spread
 from perf.workbench import MAPS
@@ -19,7 +21,7 @@ class Patchwork(Source):
     """Noise on a random level for each tile, made piece by piece."""
 
     def __init__(self, nside: int) -> None:
-        self.info, self.tiles = MapInfo(nside, True, (Column("T"),)), all_tiles(12 * nside**2)
+        self.info, self.tiles = MapInfo(Healpix(nside), (Column("T"),)), all_tiles(12 * nside**2)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         rng = np.random.default_rng(start)

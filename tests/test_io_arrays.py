@@ -9,8 +9,9 @@ from numpy.testing import assert_array_equal
 
 from fasthp.errors import InputError
 from fasthp.io.inputs import array_map, open_map
+from fasthp.io.map_info import Column, MapInfo
 from fasthp.io.ordering import to_array
-from fasthp.io.source import Column, MapInfo
+from fasthp.sphere.grids import Healpix
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -92,7 +93,7 @@ def test_mask_from_a_column_or_a_file(tmp_path):
         open_map(path, mask="PMASK")
 
 
-INFO = MapInfo(8, True, (Column("I", "µK", "int16"),), True, {"COORDSYS": "G", "A": "1", "B": 1.5, "C": False})
+INFO = MapInfo(Healpix(8, True), (Column("I", "µK", "int16"),), True, {"COORDSYS": "G", "A": "1", "B": 1.5, "C": False})
 
 
 def test_description_survives_json():

@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fasthp.errors import InputError
 from fasthp.io import fits_file
 from fasthp.io.inputs import describe, open_map
+from fasthp.io.map_info import Column
 from fasthp.io.ordering import to_array
-from fasthp.io.source import TILE, Column, require_values
+from fasthp.io.source import TILE, require_values
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fasthp.errors import InputError
 from fasthp.io.inputs import array_map, open_map
+from fasthp.io.map_info import Column
 from fasthp.io.ordering import to_array
 from fasthp.io.picture import MISSING_GREY, write_panels
-from fasthp.io.source import Column
 from fasthp.io.writers import check_format, write_map
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -7,8 +7,8 @@ import pytest
 
 from fasthp import load_field
 from fasthp.io.inputs import open_map
+from fasthp.io.map_info import Column
 from fasthp.io.ordering import to_array
-from fasthp.io.source import Column
 
 STORED = Path(__file__).parent / "stored"
 

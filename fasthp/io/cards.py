@@ -3,7 +3,7 @@
 import math
 import re
 
-from fasthp.io.source import Cards
+from fasthp.io.map_info import Cards
 
 _LAYOUT_KEY = re.compile(
     r"|SIMPLE|EXTEND|XTENSION|BITPIX|NAXIS\d*|PCOUNT|GCOUNT|TFIELDS|THEAP|CHECKSUM|DATASUM|COMMENT|HISTORY|CONTINUE|END"

@@ -19,7 +19,7 @@ from astropy.io import fits
 
 from fasthp.errors import InputError
 from fasthp.io.coding import Coding
-from fasthp.io.source import Cards, Column
+from fasthp.io.map_info import Cards, Column
 from fasthp.io.table import Table
 
 SLAB_BYTES = 16 << 20  # the most that one thread reads at once

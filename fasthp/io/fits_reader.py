@@ -12,8 +12,9 @@ from fasthp.io.cards import descriptive
 from fasthp.io.choices import Choices, nside_of, whole_number
 from fasthp.io.coding import Coding
 from fasthp.io.fits_file import FitsColumn, FitsFile, FitsTable, Hdu
-from fasthp.io.source import MapInfo, check_nside
+from fasthp.io.map_info import MapInfo, check_nside
 from fasthp.io.table import ArrayTable, StoredMap, TableMap
+from fasthp.sphere.grids import Healpix
 
 _INDEX_NAMES = ("PIXEL", "PIX", "UNIQ")
 _INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
@@ -44,7 +45,9 @@ class FitsMap(StoredMap):
             raise InputError("an Nside can be chosen only for a multi-order map, and this one is flat")
         nside, nest = self._nside(index), choices.nest(self.ordering)
         check_nside(nside, nest=nest)
-        info = MapInfo(nside, nest, tuple(c.column for c in chosen), index is not None, descriptive(self._cards))
+        info = MapInfo(
+            Healpix(nside, nest), tuple(c.column for c in chosen), index is not None, descriptive(self._cards)
+        )
         table = FitsTable(self._file, self._hdu, chosen)
         return TableMap(info, table, [column.coding for column in chosen], nest=nest, pixels=pixels)
 
@@ -109,7 +112,7 @@ class FitsMap(StoredMap):
             values = multiorder.flatten(orders, pixels, column.coding.floats(stored, dtype), nside)
             flat.append(values.astype(dtype, copy=False))
         columns = tuple(replace(c.column, dtype=values.dtype.name) for c, values in zip(chosen, flat, strict=True))
-        info = MapInfo(nside, True, columns, cards=descriptive(self._cards))
+        info = MapInfo(Healpix(nside), columns, cards=descriptive(self._cards))
         source = TableMap(info, ArrayTable(flat), [Coding(values.dtype) for values in flat], nest=True)
         source.notes = (f"multi-order map with cells down to Nside {finest}, read flat at Nside {nside}",)
         return source

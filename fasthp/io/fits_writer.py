@@ -14,8 +14,9 @@ import numpy as np
 from astropy.io import fits
 
 from fasthp.io.cards import descriptive
+from fasthp.io.map_info import MapInfo
 from fasthp.io.ordering import Piece, nest_to_ring, ordering_name, pieces
-from fasthp.io.source import UNSEEN, MapInfo, Source
+from fasthp.io.source import UNSEEN, Source
 
 _FITS_BLOCK_BYTES = 2880
 _FORMATS = {"i4": "J", "f4": "E", "f8": "D"}

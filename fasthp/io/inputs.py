@@ -12,11 +12,13 @@ from fasthp.errors import InputError
 from fasthp.io.choices import Choices, UnknownOrderingError, find_column, list_columns, nside_of
 from fasthp.io.coding import Coding
 from fasthp.io.locations import is_url
+from fasthp.io.map_info import Column, MapInfo, check_nside, is_numeric
 from fasthp.io.masks import MaskedMap
 from fasthp.io.ordering import ordering_name
 from fasthp.io.outputs import is_zarr_store
-from fasthp.io.source import Column, MapInfo, Source, check_nside, is_numeric
+from fasthp.io.source import Source
 from fasthp.io.table import ArrayTable, StoredMap, TableMap
+from fasthp.sphere.grids import Healpix
 
 
 def open_map(
@@ -63,7 +65,7 @@ def array_map(values: ArrayLike, *, nest: bool, mask: ArrayLike | Source | None 
         raise InputError(f"a map has the shape [12 Nside^2] or [columns, 12 Nside^2], not {list(np.shape(values))}")
     check_nside(nside, nest=nest)
     names = ["MAP"] if len(rows) == 1 else [f"MAP{place}" for place in range(len(rows))]
-    info = MapInfo(nside, bool(nest), tuple(Column(name, dtype=rows.dtype.name) for name in names))
+    info = MapInfo(Healpix(nside, bool(nest)), tuple(Column(name, dtype=rows.dtype.name) for name in names))
     plain = np.ma.filled(rows.astype(info.read_dtype), np.nan) if np.ma.is_masked(rows) else np.asarray(rows)
     source = TableMap(info, ArrayTable(list(plain)), [Coding(plain.dtype)] * len(rows), nest=nest)
     if mask is None:

@@ -10,8 +10,9 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.cards import frame
+from fasthp.io.map_info import MapInfo
 from fasthp.io.ordering import pieces
-from fasthp.io.source import BLOCK_TILES, TILE, MapInfo, Source, tile_pixels
+from fasthp.io.source import BLOCK_TILES, TILE, Source, tile_pixels
 
 
 class MaskedMap(Source):

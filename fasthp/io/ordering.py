@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fasthp.io.source import TILE, Source, check_nside
+from fasthp.io.map_info import check_nside
+from fasthp.io.source import TILE, Source
 from fasthp.io.threads import consume_in_threads
 from fasthp.progress import Progress
 

@@ -1,99 +1,20 @@
 """The one type behind which every map is read, whatever holds it.
 
-A map is a sequence of tiles: runs of TILE consecutive pixels in *storage order*, which is NESTED
-where Nside is a power of two and RING otherwise. Tile `t` holds the pixels from `t * TILE`.
+A map is a sequence of tiles: runs of TILE consecutive pixels in its grid's storage order.
+Tile `t` holds the pixels from `t * TILE`.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.sphere.rings import is_power_of_two
+from fasthp.io.map_info import MapInfo
 
 TILE = 256
 BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
-MAX_NSIDE = 8192
 UNSEEN = -1.6375e30  # HEALPix's mark for a missing pixel
-
-Cards = dict[str, str | int | float | bool]
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    unit: str = ""  # as the input gives it; empty if it gives none
-    dtype: str = "float32"  # the input's own, in native byte order
-
-    @property
-    def float_dtype(self) -> np.dtype:
-        """float32 if that holds the column exactly, else float64."""
-        return np.result_type(np.float32, self.dtype)
-
-
-@dataclass(frozen=True)
-class MapInfo:
-    """All that is known of a map except its values."""
-
-    nside: int
-    nest: bool  # the ordering that the user's file has, and that outputs get
-    columns: tuple[Column, ...]
-    partial: bool = False  # the input lists its pixels, so outputs do too
-    cards: Cards = field(default_factory=dict)  # descriptive ones, such as COORDSYS
-
-    @property
-    def npix(self) -> int:
-        return 12 * self.nside**2
-
-    @property
-    def stored_nest(self) -> bool:
-        """Whether the storage order is NESTED."""
-        return is_power_of_two(self.nside)
-
-    @property
-    def read_dtype(self) -> np.dtype:
-        """The dtype that `Source.read` returns."""
-        return np.result_type(*(column.float_dtype for column in self.columns))
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"columns": [asdict(column) for column in self.columns]}
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> Self:
-        """Undo `to_json`, raising InputError for anything that it could not have written."""
-        try:
-            info = replace(cls(**record), columns=tuple(Column(**column) for column in record["columns"]))
-            well_formed = _is_well_formed(info)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"the map's description is malformed ({type(error).__name__}: {error})") from error
-        if not well_formed:
-            raise InputError("the map's description is malformed (an entry has the wrong type)")
-        check_nside(info.nside, nest=info.nest)
-        return info
-
-
-def _is_well_formed(info: MapInfo) -> bool:
-    return (
-        (type(info.nside), type(info.nest), type(info.partial), type(info.cards)) == (int, bool, bool, dict)
-        and all(isinstance(key, str) and isinstance(value, str | int | float) for key, value in info.cards.items())
-        and all(isinstance(text, str) for column in info.columns for text in asdict(column).values())
-        and all(is_numeric(np.dtype(column.dtype)) for column in info.columns)
-        and len(info.columns) > 0
-    )
-
-
-def is_numeric(dtype: np.dtype) -> bool:
-    """Whether a map can have values of this type."""
-    return dtype.kind in "biuf" and dtype.itemsize <= 8
-
-
-def check_nside(nside: int, *, nest: bool) -> None:
-    if not 1 <= nside <= MAX_NSIDE:
-        raise InputError(f"Nside {nside} is impossible here: it must be from 1 to {MAX_NSIDE}")
-    if nest and not is_power_of_two(nside):
-        raise InputError(f"Nside {nside} is impossible in NESTED ordering, which needs a power of two")
 
 
 def all_tiles(npix: int) -> np.ndarray:
@@ -144,8 +65,49 @@ class Source(ABC):
         count = np.searchsorted(pixels, self.info.npix)
         return pixels[:count], values[:, :count]
 
+    def at(self, step: int) -> "Source":
+        """Return the map of one time step. A map with no times has one step: itself."""
+        return self
+
+    def steps(self) -> Iterator["Source"]:
+        return map(self.at, range(self.info.steps))
+
+
+class Series(Source):
+    """Maps on one grid at `info.times`. Each is opened when `at` asks for it, and has `info.without_times()`."""
+
+    def __init__(self, info: MapInfo, tiles: np.ndarray, open_step: Callable[[int], Source]) -> None:
+        self.info, self.tiles, self._open_step = info, tiles, open_step
+
+    def at(self, step: int) -> Source:
+        return self._open_step(step)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        raise TypeError("a series is read a step at a time, through `at`")
+
+
+class HeldMap(Source):
+    """Values [columns, pixels] in storage order, finite or NaN, that are in memory."""
+
+    def __init__(self, info: MapInfo, values: np.ndarray) -> None:
+        self.info, self.tiles, self._values = info, all_tiles(info.npix), values
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        held = self._values[:, start * TILE : stop * TILE]
+        values = np.full((len(held), (stop - start) * TILE), np.nan, self.info.read_dtype)
+        values[:, : held.shape[1]] = held
+        return values.reshape(len(held), -1, TILE)
+
+
+def read_whole(source: Source) -> np.ndarray:
+    """Return every pixel of one map in storage order, [columns, npix], NaN where missing."""
+    whole = np.full((len(source.info.columns), -(-source.info.npix // TILE), TILE), np.nan, source.info.read_dtype)
+    for start, stop in source.blocks():
+        whole[:, source.tiles[start:stop]] = source.read(start, stop)
+    return whole.reshape(len(whole), -1)[:, : source.info.npix]
+
 
 def require_values(source: Source) -> None:
     """Refuse a map with no valid pixel. Reading stops at the first block that has one."""
-    if all(np.isnan(source.read(start, stop)).all() for start, stop in source.blocks()):
+    if all(np.isnan(step.read(*block)).all() for step in source.steps() for block in step.blocks()):
         raise InputError("every pixel of the map is missing or masked: check the column and the mask")

@@ -9,8 +9,9 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.io.choices import Choices
 from fasthp.io.coding import Coding, blank_unusable
+from fasthp.io.map_info import MapInfo
 from fasthp.io.ordering import nest_to_ring, ring_to_nest
-from fasthp.io.source import TILE, MapInfo, Source, all_tiles
+from fasthp.io.source import TILE, Source, all_tiles
 
 
 class Table(ABC):

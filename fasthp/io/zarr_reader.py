@@ -15,10 +15,11 @@ from fasthp.errors import InputError
 from fasthp.io.choices import Choices, list_columns, nside_of, whole_number
 from fasthp.io.coding import Coding
 from fasthp.io.locations import is_url
+from fasthp.io.map_info import Column, MapInfo, check_nside, is_numeric
 from fasthp.io.ordering import ordering_name
 from fasthp.io.shards import ShardReader, has_our_encoding
-from fasthp.io.source import Column, MapInfo, check_nside, is_numeric
 from fasthp.io.table import StoredMap, Table, TableMap
+from fasthp.sphere.grids import Healpix
 
 RECORD_KEY = "fasthp"  # the group attribute with what the conventions cannot say
 FORMAT_VERSION = 1
@@ -70,8 +71,10 @@ class ZarrMap(StoredMap):
             Column(self._name(array), str(array.attrs.get("units", "")), coding.dtype.name)
             for array, coding in zip(chosen, codings, strict=True)
         )
-        original = self._original or MapInfo(nside, nest, columns)
-        info = MapInfo(nside, original.nest, columns, original.partial or length < 12 * nside**2, original.cards)
+        original = self._original or MapInfo(Healpix(nside, nest), columns)
+        info = MapInfo(
+            Healpix(nside, original.nest), columns, original.partial or length < 12 * nside**2, original.cards
+        )
         table = ZarrTable(length, [self._reader(array) for array in chosen])
         return TableMap(info, table, codings, nest=nest, pixels=self._pixels(info, length))
 

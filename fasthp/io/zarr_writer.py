@@ -11,9 +11,10 @@ import numpy as np
 import zarr
 
 from fasthp.errors import InputError
+from fasthp.io.map_info import Column, MapInfo
 from fasthp.io.ordering import blocks_with_progress, ordering_name, pieces
 from fasthp.io.shards import create_array, shard_length
-from fasthp.io.source import TILE, Column, MapInfo, Source
+from fasthp.io.source import TILE, Source
 from fasthp.io.table import TableMap
 from fasthp.io.threads import consume_in_threads
 from fasthp.io.zarr_reader import FORMAT_VERSION, RECORD_KEY

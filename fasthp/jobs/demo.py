@@ -9,9 +9,10 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.fitting import fit_source
 from fasthp.io.inputs import array_map
+from fasthp.io.map_info import Column
 from fasthp.io.outputs import check_output
 from fasthp.io.picture import write_panels
-from fasthp.io.source import Column, Source
+from fasthp.io.source import Source
 from fasthp.jobs.flags import fit_settings, run_options, write_json
 
 NSIDE = 128

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.source import MAX_NSIDE
+from fasthp.io.map_info import MAX_NSIDE
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS, MAX_WIDTH, Network
 from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window, is_power_of_two
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fasthp.io.source import TILE, MapInfo, all_tiles
+from fasthp.io.map_info import MapInfo
+from fasthp.io.source import TILE, all_tiles
 from fasthp.sphere.healpix import ang2pix
 from fasthp.sphere.rings import is_power_of_two
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fasthp.errors import InputError
+from fasthp.io.map_info import MapInfo
 from fasthp.io.outputs import atomic_output
-from fasthp.io.source import MapInfo
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage
 from fasthp.models.normalisation import Normalisation

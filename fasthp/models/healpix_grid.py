@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.source import MAX_NSIDE, check_nside
+from fasthp.io.map_info import MAX_NSIDE, check_nside
 from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
 from fasthp.models.architecture import level_nsides
 from fasthp.models.model import INITIAL_SPREAD

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.source import MapInfo
+from fasthp.io.map_info import MapInfo
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
 from fasthp.models.architecture import Architecture, level_nsides
 from fasthp.sphere.rings import Region

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.io.source import TILE, MapInfo
+from fasthp.io.map_info import MapInfo
+from fasthp.io.source import TILE
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage, find_toggles, join_toggles
 from fasthp.models.normalisation import Normalisation

@@ -1,0 +1,144 @@
+"""Where a map's pixels lie. Pixels are numbered in each grid's *storage order*."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fasthp.sphere.rings import is_power_of_two
+
+Angles = tuple[np.ndarray, np.ndarray]  # colatitude and longitude in radians
+SLACK = 0.01  # of a step: coordinates are often stored in float32
+
+
+@dataclass(frozen=True)
+class Healpix:
+    """Stored in NESTED order where Nside is a power of two, and otherwise in RING order."""
+
+    nside: int
+    nest: bool = True  # the ordering that the user's file has, and that outputs get
+
+    means = True  # a value stands for its pixel's mean
+
+    @property
+    def size(self) -> int:
+        return 12 * self.nside**2
+
+    @property
+    def stored_nest(self) -> bool:
+        return is_power_of_two(self.nside)
+
+    def centres(self, pixels: np.ndarray) -> Angles:
+        import healpy
+
+        return healpy.pix2ang(self.nside, pixels, nest=self.stored_nest)
+
+    def areas(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the pixels' areas, relative to their mean over the grid."""
+        return np.ones(pixels.shape)
+
+    def __str__(self) -> str:
+        return f"Nside {self.nside}"
+
+
+@dataclass(frozen=True)
+class LatLon:
+    """Stored row by row from the north, each row going east. Columns past a whole turn repeat the first ones."""
+
+    lats: tuple[float, ...]  # degrees, falling; at least two, in any spacing
+    west: float  # the first column's longitude in degrees
+    step: float  # degrees between columns; exactly 360 / period if the grid wraps
+    count: int  # columns; at least two
+    means: bool = False  # whether a value is its cell's mean, rather than that at a point
+
+    @staticmethod
+    def cell_centred(
+        rows: int, columns: int, window: tuple[float, float, float, float] = (0, 360, -90, 90)
+    ) -> "LatLon":
+        """Cut `window` (west, east, south, north) into equal cells."""
+        west, east, south, north = window
+        step = (east - west) / columns
+        lats = north - (np.arange(rows) + 0.5) * (north - south) / rows
+        return LatLon(tuple(lats.tolist()), west + step / 2, step, columns)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.lats), self.count
+
+    @property
+    def size(self) -> int:
+        return len(self.lats) * self.count
+
+    @property
+    def period(self) -> int | None:
+        """The columns in one turn, or None for a grid that does not go round."""
+        turn = 360 / self.step
+        return round(turn) if abs(turn - round(turn)) < SLACK and self.count >= round(turn) else None
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        return np.radians(90 - np.array(self.lats)).clip(0, math.pi)
+
+    @cached_property
+    def phi(self) -> np.ndarray:
+        return np.radians(self.west + self.step * np.arange(self.count))
+
+    @cached_property
+    def row_edges(self) -> np.ndarray:
+        """The colatitudes between the rows, [rows + 1]. A row within one step of a pole reaches it."""
+        theta, (first, last) = self.theta, np.diff(self.theta)[[0, -1]]
+        north = 0.0 if theta[0] < first * (1 + SLACK) else theta[0] - first / 2
+        south = math.pi if math.pi - theta[-1] < last * (1 + SLACK) else theta[-1] + last / 2
+        return np.concatenate([[north], (theta[1:] + theta[:-1]) / 2, [south]])
+
+    @cached_property
+    def row_areas(self) -> np.ndarray:
+        areas = -np.diff(np.cos(self.row_edges))
+        return areas / areas.mean()
+
+    def centres(self, pixels: np.ndarray) -> Angles:
+        return self.theta[pixels // self.count], self.phi[pixels % self.count]
+
+    def areas(self, pixels: np.ndarray) -> np.ndarray:
+        return self.row_areas[pixels // self.count]
+
+    def __str__(self) -> str:
+        return f"{len(self.lats)} x {self.count} latitude-longitude"
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered:
+    """Points in the input's own order, which count equally."""
+
+    theta: np.ndarray  # [points] float64, finite
+    phi: np.ndarray
+
+    means = False
+
+    @property
+    def size(self) -> int:
+        return len(self.theta)
+
+    def centres(self, pixels: np.ndarray) -> Angles:
+        return self.theta[pixels], self.phi[pixels]
+
+    def areas(self, pixels: np.ndarray) -> np.ndarray:
+        return np.ones(pixels.shape)
+
+    def __str__(self) -> str:
+        return f"{self.size:,} points"
+
+
+Grid = Healpix | LatLon | Scattered
+
+
+def same_pixels(one: Grid, other: Grid) -> bool:
+    """Whether two grids store the same places in the same order."""
+    if isinstance(one, Healpix) and isinstance(other, Healpix):
+        return one.nside == other.nside
+    if isinstance(one, LatLon) and isinstance(other, LatLon) and one.shape == other.shape:
+        turned = np.abs((one.phi - other.phi + math.pi) % (2 * math.pi) - math.pi).max()
+        moved = np.abs(one.theta - other.theta).max()
+        return bool(turned < SLACK * math.radians(one.step) and moved < SLACK * np.diff(one.theta).min())
+    return one is other
