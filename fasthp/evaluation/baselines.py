@@ -6,22 +6,32 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from fasthp.io.source import BLOCK_TILES, TILE, Source, tile_pixels
+from fasthp.evaluation.interpolation import bilinear, cubic, harmonic, linear_in_time
+from fasthp.evaluation.neighbours import mean_around, mean_of_nearest, neighbour_mean
+from fasthp.io.source import TILE, Source, read_whole, tile_pixels
 from fasthp.models.normalisation import Normalisation
+from fasthp.sphere.grids import Healpix, LatLon, Scattered
 from fasthp.training.holdout import Holdout
 
-NEIGHBOUR_WEIGHTS = np.array([1.0, 0.3] * 4)[:, None]  # healpy lists them across an edge and a corner in turn
-BLOCK = BLOCK_TILES * TILE
+__all__ = ["bilinear", "cubic", "harmonic", "linear_in_time", "neighbour_mean", "neighbour_mean_errors"]
 
 
 def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Normalisation, threads: int) -> np.ndarray:
-    """Fill each held-out pixel with the weighted mean of its known neighbours, or with none, the map's mean.
+    """Fill each held-out pixel of one map with the mean of its known neighbours, or with none, the map's mean.
 
-    Return [2, columns]: the summed squared error in normalised units, and the number of pixels.
+    Return [2, columns]: the sum of area times squared error, in normalised units, and the sum of the areas.
     """
-    import healpy
+    grid = source.info.grid
+    if isinstance(grid, Scattered):
+        return _errors_at_points(source, grid, holdout, normalisation)
+    return _errors_on_grid(source, grid, holdout, normalisation, threads)
 
+
+def _errors_on_grid(
+    source: Source, grid: Healpix | LatLon, holdout: Holdout, normalisation: Normalisation, threads: int
+) -> np.ndarray:
     blocks = source.blocks()
+    starts = TILE * np.array([start for start, _ in blocks])
 
     @lru_cache(maxsize=4 * threads + 8)
     def normalised(index: int) -> np.ndarray:
@@ -32,22 +42,31 @@ def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Norma
     def known_values(pixels: np.ndarray) -> np.ndarray:
         tile = np.searchsorted(source.tiles, pixels // TILE).clip(max=len(source.tiles) - 1)
         known = (source.tiles[tile] == pixels // TILE) & ~holdout.hides(torch.from_numpy(pixels)).numpy()
-        block, place = np.divmod(tile * TILE + pixels % TILE, BLOCK)
+        place = tile * TILE + pixels % TILE
+        block = np.searchsorted(starts, place, "right") - 1
         values = np.full((len(source.info.columns), *pixels.shape), np.nan, np.float32)
         for index in np.flatnonzero(np.bincount(block[known])):
             inside = known & (block == index)
-            values[:, inside] = normalised(index)[:, place[inside]]
+            values[:, inside] = normalised(index)[:, place[inside] - starts[index]]
         return values
 
     def score(index: int) -> np.ndarray:
         pixels, truth = tile_pixels(source.tiles[slice(*blocks[index])]), normalised(index)
         hidden = holdout.hides(torch.from_numpy(pixels)).numpy() & ~np.isnan(truth).all(0)
-        around = known_values(
-            healpy.get_all_neighbours(source.info.nside, pixels[hidden], nest=source.info.stored_nest)
-        )
-        weights = (~np.isnan(around) * NEIGHBOUR_WEIGHTS).sum(1)
-        errors = np.nansum(around * NEIGHBOUR_WEIGHTS, 1) / np.where(weights > 0, weights, 1) - truth[:, hidden]
-        return np.stack([np.nansum(errors**2, 1), (~np.isnan(errors)).sum(1)])
+        return _totals(mean_around(grid, pixels[hidden], known_values), truth[:, hidden], grid.areas(pixels[hidden]))
 
     with ThreadPoolExecutor(threads) as pool:
         return np.sum(list(pool.map(score, range(len(blocks)))), axis=0)
+
+
+def _errors_at_points(source: Source, grid: Scattered, holdout: Holdout, normalisation: Normalisation) -> np.ndarray:
+    values = read_whole(source)
+    normalisation.apply(torch.from_numpy(values))
+    hidden = np.flatnonzero(holdout.hides(torch.arange(grid.size)).numpy())
+    truth, values[:, hidden] = values[:, hidden], np.nan
+    return _totals(np.stack([mean_of_nearest(grid, column, hidden) for column in values]), truth, grid.areas(hidden))
+
+
+def _totals(estimates: np.ndarray, truth: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    errors = np.nan_to_num(estimates) - truth  # the map's mean is 0
+    return np.stack([np.nansum(errors**2 * areas, 1), (~np.isnan(errors) * areas).sum(1)])
