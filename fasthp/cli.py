@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fasthp.errors import InputError, Stopped
 
@@ -28,7 +28,17 @@ class Parser(argparse.ArgumentParser):
     def add_map_choices(self, field_default: str) -> None:
         """Add the flags that pick a map out of a file."""
         self.add_argument(
-            "--field", nargs="+", metavar="NAME", help=f"columns, by name or index from 0 (default: {field_default})"
+            "--field",
+            nargs="+",
+            metavar="NAME",
+            help=f"columns or variables, by name or index from 0 (default: {field_default})",
+        )
+        self.add_argument(
+            "--select",
+            action="append",
+            type=_selection,
+            metavar="DIM=VALUE",
+            help="one value of an extra dimension, such as level=850 or time=2024-01-31T18:00; repeatable",
         )
         self.add_argument("--hdu", type=int, metavar="N", help="FITS extension (default: the first that is a map)")
         self.add_argument("--ordering", choices=["ring", "nested"], help="for an input that does not say")
@@ -53,6 +63,22 @@ class Parser(argparse.ArgumentParser):
             sys.exit(130)
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+def map_choices(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `open_map` that the flags of `add_map_choices` give."""
+    select = dict(arguments.select or ())
+    if len(select) < len(arguments.select or ()):
+        raise InputError("--select names a dimension twice: it takes one value of each")
+    others = {name: getattr(arguments, name) for name in ("hdu", "ordering", "multiorder_nside")}
+    return {"fields": arguments.field or (), "select": select} | others
+
+
+def _selection(text: str) -> tuple[str, str]:
+    dim, _, value = (part.strip() for part in text.partition("="))
+    if not (dim and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not DIM=VALUE, such as level=850")
+    return dim, value
 
 
 def _stop(number: int, _: object) -> NoReturn:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from fasthp.cli import Parser
+from fasthp.cli import Parser, map_choices
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,7 +21,7 @@ def _convert(arguments: argparse.Namespace) -> None:
     from fasthp.io.conversion import convert
     from fasthp.io.inputs import format_size, size_on_disk
 
-    choices = Choices(arguments.field or (), True, arguments.hdu, arguments.ordering, arguments.multiorder_nside)
+    choices = Choices(all_fields=True, **map_choices(arguments))
     source = convert(
         arguments.input,
         arguments.output,

@@ -83,7 +83,7 @@ def test_a_failed_write_leaves_nothing(tmp_path, suffix):
 
 
 def test_unknown_format():
-    with pytest.raises(InputError, match=r"\.fits, \.fits\.gz, \.zarr, \.png"):
+    with pytest.raises(InputError, match=r"\.fits, \.fits\.gz, \.nc, \.zarr, \.png"):
         check_format("map.jpg")
 
 

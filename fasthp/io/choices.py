@@ -1,8 +1,8 @@
 """The user's choices of columns and ordering, checked against what an input has."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fasthp.errors import InputError
 from fasthp.io.ordering import ordering_name
@@ -21,16 +21,23 @@ class Choices:
     hdu: int | None = None
     ordering: str | None = None
     multiorder_nside: int | None = None
+    select: Mapping[str, object] = field(default_factory=dict)
+    lenient: bool = False  # pass over choices that do not apply, as those of a map may not to its mask
+    first_of_each: bool = False  # take the first value of an extra dimension that is not selected
 
     def columns(self, names: Sequence[str]) -> list[int]:
         """Return the places in `names` of the chosen columns."""
         if not self.fields:
             return list(range(len(names))) if self.all_fields else [0]
-        places = [_require_column(names, field) for field in self.fields]
+        places = [_require_column(names, chosen) for chosen in self.fields]
         for place in places:
             if places.count(place) > 1:
                 raise InputError(f"the column {names[place]} is chosen twice")
         return places
+
+    def require_no_selection(self) -> None:
+        if self.select and not self.lenient:
+            raise InputError("the map has no extra dimension: leave out --select")
 
     def nest(self, stated: str | None) -> bool:
         """Return whether the input is NESTED, given the ordering that it states, if any."""

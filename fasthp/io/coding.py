@@ -58,11 +58,21 @@ class Coding:
         """Return the values as a new array of `dtype`, NaN where missing."""
         exact = self.exact(stored)
         values = exact.astype(dtype, copy=False)
-        for sentinel in self.sentinels:
-            values[exact == sentinel] = np.nan
-        if exact.dtype.kind == "i" and exact.itemsize >= 4:
-            values[exact == np.iinfo(exact.dtype).min] = np.nan  # what a cast to integers makes of UNSEEN
+        for mark in self._marks:
+            values[exact == mark] = np.nan
         return values
+
+    def masked(self, stored: np.ndarray) -> np.ndarray:
+        """As `exact`, but integers with gaps come as a masked array."""
+        exact = self.exact(stored)
+        if self._marks and (missing := np.isin(exact, np.array(self._marks, exact.dtype))).any():
+            return np.ma.MaskedArray(exact, missing)
+        return exact
+
+    @cached_property
+    def _marks(self) -> tuple[int, ...]:
+        wide = self.dtype.kind == "i" and self.dtype.itemsize >= 4
+        return self.sentinels + ((np.iinfo(self.dtype).min,) if wide else ())  # what a cast makes of UNSEEN
 
     @cached_property
     def _packed(self) -> bool:

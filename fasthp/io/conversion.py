@@ -9,9 +9,10 @@ from fasthp.io.choices import Choices
 from fasthp.io.inputs import open_unmasked
 from fasthp.io.ordering import blocks_with_progress
 from fasthp.io.outputs import atomic_output, check_output
-from fasthp.io.source import require_values
+from fasthp.io.source import Source, require_values
 from fasthp.io.table import TableMap
 from fasthp.io.zarr_writer import write_exact_zarr
+from fasthp.sphere.grids import Healpix
 
 
 def convert(
@@ -28,6 +29,9 @@ def convert(
     if Path(store_path).suffix.lower() not in ("", ".zarr"):
         raise InputError(f"the output is a Zarr store, so {store_path} should end in .zarr")
     source = open_unmasked(source_path, choices)
+    if not (isinstance(source, TableMap) and isinstance(source.info.grid, Healpix)):
+        held = source.info.grid if source.info.times is None else "a series: choose one step with --select time=VALUE"
+        raise InputError(f"only one HEALPix map can be converted, and {source_path} is {held}")
     require_values(source)
     with atomic_output(store_path) as temporary:
         write_exact_zarr(source, temporary, progress=progress)
@@ -36,8 +40,8 @@ def convert(
     return source
 
 
-def _is_same(source: TableMap, copy: TableMap, progress: bool) -> bool:
-    if source.info != copy.info or not np.array_equal(source.tiles, copy.tiles):
+def _is_same(source: TableMap, copy: Source, progress: bool) -> bool:
+    if not isinstance(copy, TableMap) or source.info != copy.info or not np.array_equal(source.tiles, copy.tiles):
         return False
     if [coding.sentinels for coding in source.codings] != [coding.sentinels for coding in copy.codings]:
         return False
@@ -47,4 +51,4 @@ def _is_same(source: TableMap, copy: TableMap, progress: bool) -> bool:
 
 def _bits(source: TableMap, block: tuple[int, int]) -> list[bytes]:
     pixels, columns = source.read_exact(*block)
-    return [array.tobytes() for array in (pixels, *columns)]
+    return [np.asarray(array).tobytes() for array in (pixels, *columns)]

@@ -3,7 +3,6 @@
 import gzip
 import mmap
 import os
-import shutil
 import tempfile
 import threading
 import warnings
@@ -18,12 +17,16 @@ import numpy as np
 from astropy.io import fits
 
 from fasthp.errors import InputError
+from fasthp.io.cards import COMMENTARY_KEYS
 from fasthp.io.coding import Coding
 from fasthp.io.map_info import Cards, Column
 from fasthp.io.table import Table
 
 SLAB_BYTES = 16 << 20  # the most that one thread reads at once
 HELD_BYTES = 512 << 20  # columns that need reordering are held in memory up to this size
+MAX_UNPACKED_BYTES = 32 << 30  # ten float32 columns at Nside 8192 take 30 GiB
+BLOCK_BYTES = 2880
+_MOST_HEADER_BYTES = 16 << 20  # in all
 
 _per_thread = threading.local()
 
@@ -61,7 +64,7 @@ class FitsFile:
         weakref.finalize(self, os.close, self.descriptor)
         self.size = os.fstat(self.descriptor).st_size
         if os.pread(self.descriptor, 6, 0) != b"SIMPLE":
-            raise InputError("this is neither a FITS file nor a Zarr store")
+            raise InputError("this gzip file holds no FITS file: unpack it first")
         with os.fdopen(os.dup(self.descriptor), "rb") as stream:
             self.hdus = _parse_headers(stream)
 
@@ -128,12 +131,47 @@ def _open_plain(path: Path) -> IO[bytes]:
     copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     try:
         with gzip.open(path) as packed:
-            shutil.copyfileobj(packed, copy, 1 << 20)
+            _unpack(packed, copy)
+    except InputError:
+        copy.close()
+        raise
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         copy.close()
         raise InputError(f"the gzip file is truncated or damaged ({error}): get it again") from error
     copy.seek(0)
     return copy
+
+
+def _unpack(packed: gzip.GzipFile, copy: IO[bytes]) -> None:
+    """Unpack only what the headers account for, so that a small file cannot fill the disk unannounced."""
+    room = _MOST_HEADER_BYTES
+    while header := _next_header(packed, room):
+        copy.write(header)
+        room, size = room - len(header), _data_size(header)
+        if copy.tell() + size > MAX_UNPACKED_BYTES:
+            raise InputError(f"the file unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB: gunzip it")
+        while size > 0 and (data := packed.read(min(size, 1 << 20))):
+            size -= copy.write(data)
+    packed.read(1 << 20)  # to reach the checksum, past any stray bytes
+
+
+def _next_header(packed: gzip.GzipFile, room: int) -> bytes:
+    header = bytearray()
+    while len(header) < room and (block := packed.read(BLOCK_BYTES)):
+        header += block
+        if not header.startswith((b"SIMPLE", b"XTENSION")):
+            return b""
+        if any(block.startswith(b"END     ", start) for start in range(0, BLOCK_BYTES, 80)):
+            break
+    return bytes(header)
+
+
+def _data_size(header: bytes) -> int:
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return int(fits.Header.fromstring(header).data_size_padded)
+        except Exception:  # `_parse_headers` will name the damage
+            return 0
 
 
 def _parse_headers(stream: IO[bytes]) -> list[Hdu]:
@@ -159,6 +197,8 @@ def _readable_cards(header: fits.Header) -> Cards:
         card.verify("silentfix+ignore")
         if isinstance(card.value, str | int | float):
             cards.setdefault(card.keyword, card.value)
+    for key in cards.keys() & COMMENTARY_KEYS:
+        cards[key] = "\n".join(map(str, header[key]))
     return cards
 
 

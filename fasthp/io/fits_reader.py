@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io import multiorder
-from fasthp.io.cards import descriptive
+from fasthp.io.cards import INDEX_NAMES, descriptive
 from fasthp.io.choices import Choices, nside_of, whole_number
 from fasthp.io.coding import Coding
 from fasthp.io.fits_file import FitsColumn, FitsFile, FitsTable, Hdu
@@ -16,12 +16,13 @@ from fasthp.io.map_info import MapInfo, check_nside
 from fasthp.io.table import ArrayTable, StoredMap, TableMap
 from fasthp.sphere.grids import Healpix
 
-_INDEX_NAMES = ("PIXEL", "PIX", "UNIQ")
 _INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
 
 
 class FitsMap(StoredMap):
     """The map in one HDU, as far as its header tells."""
+
+    kind, number_name, first_is_default = "HEALPix FITS file", "HDU", True
 
     def __init__(self, file: FitsFile, hdu: Hdu) -> None:
         self._file, self._hdu, self.number = file, hdu, hdu.number
@@ -34,6 +35,7 @@ class FitsMap(StoredMap):
 
     def open(self, choices: Choices) -> TableMap:
         self._check_complete()
+        choices.require_no_selection()
         index = self._index_column()
         columns = self._map_columns(index)
         chosen = [columns[place] for place in choices.columns(self.names())]
@@ -70,7 +72,7 @@ class FitsMap(StoredMap):
         if scheme in ("SPARSE", "LOCAL"):
             raise InputError(f"INDXSCHM='{scheme}' is not supported: save the map as IMPLICIT or EXPLICIT")
         for column in self._hdu.columns:
-            if column.column.name.upper() in _INDEX_NAMES and column.coding.dtype.kind in "iu":
+            if column.column.name.upper() in INDEX_NAMES and column.coding.dtype.kind in "iu":
                 return column
         explicit = scheme == "EXPLICIT" or (not scheme and self._text("OBJECT") == "PARTIAL")
         return self._hdu.columns[0] if explicit or self.ordering == "NUNIQ" else None

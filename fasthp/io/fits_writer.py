@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import IO
@@ -13,13 +13,19 @@ from typing import IO
 import numpy as np
 from astropy.io import fits
 
-from fasthp.io.cards import descriptive
+from fasthp.io.cards import COMMENTARY_KEYS, INDEX_NAMES, descriptive
+from fasthp.io.fits_file import BLOCK_BYTES
 from fasthp.io.map_info import MapInfo
-from fasthp.io.ordering import Piece, nest_to_ring, ordering_name, pieces
+from fasthp.io.ordering import blocks_with_progress, nest_to_ring, ordering_name
 from fasthp.io.source import UNSEEN, Source
+from fasthp.io.storage import Storage, plan_storage, stored_rows
+from fasthp.io.variables import unique_names
 
-_FITS_BLOCK_BYTES = 2880
-_FORMATS = {"i4": "J", "f4": "E", "f8": "D"}
+_FORMATS = {"b1": "L", "u1": "B", "i2": "I", "i4": "J", "i8": "K", "f4": "E", "f8": "D"}
+_OFFSET_TYPES = {"i1": "u1", "u2": "i2", "u4": "i4", "u8": "i8"}  # FITS stores these in the other half of the range
+_LONGEST_TEXT = 68  # of a column's name or unit, which readers expect on one card
+
+Rows = tuple[np.ndarray, list[np.ndarray]]  # pixels, and each column's values
 
 
 def write_fits(source: Source, path: Path, *, progress: bool) -> None:
@@ -37,12 +43,15 @@ def write_gzipped_fits(source: Source, path: Path, *, progress: bool) -> None:
 
 
 def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
-    info = source.info
-    row_type = _row_type(info)
-    stream.write(_headers(info, row_type, rows=0))
+    source = source.at(0)
+    info, storages = source.info, plan_storage(source)
+    stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
+    storages = [Storage(np.dtype(np.int32))] * info.partial + storages
+    row_type = np.dtype([(f"f{place}", f">{_stored_type(storage.dtype)}") for place, storage in enumerate(storages)])
+    stream.write(_headers(info, storages, rows=0))
     start, rows = stream.tell(), 0
-    for pixels, values in _in_output_order(info, pieces(source, progress=progress)):
-        records = _records(row_type, pixels if info.partial else None, values)
+    for pixels, values in _in_output_order(info, stored):
+        records = _records(row_type, [pixels.astype(np.int32), *values] if info.partial else values)
         places = np.arange(rows, rows + len(pixels)) if info.partial else pixels
         # A NESTED block falls into one run on each ring that it crosses.
         bounds = [*np.flatnonzero(np.diff(places, prepend=-2) != 1).tolist(), len(places)]
@@ -51,50 +60,79 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
             stream.write(records[first:last].data)
         rows += len(pixels)
     stream.seek(start + rows * row_type.itemsize)
-    stream.write(bytes(-stream.tell() % _FITS_BLOCK_BYTES))
+    stream.write(bytes(-stream.tell() % BLOCK_BYTES))
     stream.seek(0)
-    stream.write(_headers(info, row_type, rows))  # a partial map's length is known only now
+    stream.write(_headers(info, storages, rows))  # a partial map's length is known only now
 
 
-def _in_output_order(info: MapInfo, parts: Iterable[Piece]) -> Iterator[Piece]:
+def _in_output_order(info: MapInfo, parts: Iterable[Rows]) -> Iterator[Rows]:
     if info.nest == info.stored_nest:
         yield from parts
         return
     if info.partial:  # its rows have no fixed places, so all are sorted together
         listed, columns = zip(*parts, strict=True)
-        parts = [(np.concatenate(listed), np.concatenate(columns, axis=1))]
+        parts = [(np.concatenate(listed), [np.concatenate(column) for column in zip(*columns, strict=True)])]
     for nested, values in parts:
         pixels = nest_to_ring(info.nside, nested)
         order = np.argsort(pixels)
-        yield pixels[order], values[:, order]
+        yield pixels[order], [column[order] for column in values]
 
 
-def _row_type(info: MapInfo) -> np.dtype:
-    types = [np.dtype(np.int32)] * info.partial + [column.float_dtype for column in info.columns]
-    return np.dtype([(f"f{place}", dtype.newbyteorder(">")) for place, dtype in enumerate(types)])
+def _stored_type(dtype: np.dtype) -> str:
+    return "u1" if dtype.kind == "b" else _OFFSET_TYPES.get(dtype.str[1:], dtype.str[1:])
 
 
-def _records(row_type: np.dtype, pixels: np.ndarray | None, values: np.ndarray) -> np.ndarray:
-    records = np.empty(values.shape[1], row_type)
-    columns = [np.where(np.isnan(column), UNSEEN, column) for column in values]
-    for place, column in enumerate(columns if pixels is None else [pixels, *columns]):
+def _offset(dtype: np.dtype) -> int:
+    return 0 if dtype.str[1:] not in _OFFSET_TYPES else -128 if dtype.kind == "i" else 1 << (8 * dtype.itemsize - 1)
+
+
+def _records(row_type: np.dtype, columns: Sequence[np.ndarray]) -> np.ndarray:
+    records = np.empty(len(columns[0]), row_type)
+    for place, column in enumerate(columns):
+        if column.dtype.kind == "f":
+            column = np.where(np.isnan(column), UNSEEN, column)
+        elif column.dtype.kind == "b":
+            column = np.where(column, ord("T"), ord("F"))
+        elif offset := _offset(column.dtype):
+            column = (column ^ column.dtype.type(offset)).view(_stored_type(column.dtype))
         records[f"f{place}"] = column
     return records
 
 
-def _headers(info: MapInfo, row_type: np.dtype, rows: int) -> bytes:
-    labels = [("PIXEL", "")] * info.partial + [(column.name, column.unit) for column in info.columns]
+def _column_cards(number: int, name: str, unit: str, storage: Storage) -> dict[str, object]:
+    dtype, offset = storage.dtype, _offset(storage.dtype)
+    cards = {
+        "TTYPE": name,
+        "TFORM": _FORMATS[_OFFSET_TYPES.get(dtype.str[1:], dtype.str[1:])],
+        "TUNIT": _on_one_card(unit) or None,
+        "TZERO": offset or None,
+        "TNULL": None if storage.sentinel is None else storage.sentinel - offset,
+    }
+    return {f"{key}{number}": value for key, value in cards.items() if value is not None}
+
+
+def _on_one_card(text: str, room: int = _LONGEST_TEXT) -> str:
+    text = _ascii(text)[:room]
+    while len(text) + text.count("'") > room:  # a quote is written twice
+        text = text[:-1]
+    return text
+
+
+def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
+    names = [_on_one_card(column.name, _LONGEST_TEXT - 4).strip() or "_" for column in info.columns]
+    names = ["PIXEL"] * info.partial + unique_names(names, INDEX_NAMES)
+    units = [""] * info.partial + [column.unit for column in info.columns]
     header = fits.BinTableHDU().header
-    header.update(NAXIS1=row_type.itemsize, NAXIS2=rows, TFIELDS=len(labels))
-    for number, (name, unit) in enumerate(labels, 1):
-        header[f"TTYPE{number}"] = _ascii(name)
-        header[f"TFORM{number}"] = _FORMATS[row_type[number - 1].str[1:]]
-        if unit:
-            header[f"TUNIT{number}"] = _ascii(unit)
+    header.update(NAXIS1=sum(storage.dtype.itemsize for storage in storages), NAXIS2=rows, TFIELDS=len(names))
+    for number, column in enumerate(zip(names, units, storages, strict=True), 1):
+        header.update(_column_cards(number, *column))
     header.update(_layout_cards(info))
     for key, value in descriptive(info.cards).items():
-        keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
-        header[keyword] = _ascii(value) if isinstance(value, str) else value
+        if key in COMMENTARY_KEYS:
+            header.extend([(key, _ascii(line)) for line in str(value).split("\n")], end=True)
+        else:
+            keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
+            header[keyword] = _ascii(value) if isinstance(value, str) else value
     with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
         return (fits.PrimaryHDU().header.tostring() + header.tostring()).encode("ascii")
 

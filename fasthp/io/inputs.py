@@ -1,92 +1,108 @@
 """Opening a map, whatever holds it. Each format's libraries are imported only when it is met."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fasthp.errors import InputError
-from fasthp.io.choices import Choices, UnknownOrderingError, find_column, list_columns, nside_of
-from fasthp.io.coding import Coding
-from fasthp.io.locations import is_url
-from fasthp.io.map_info import Column, MapInfo, check_nside, is_numeric
-from fasthp.io.masks import MaskedMap
-from fasthp.io.ordering import ordering_name
+from fasthp.io.arrays import array_map as array_map
+from fasthp.io.arrays import array_mask
+from fasthp.io.choices import Choices, UnknownOrderingError, find_column, list_columns
+from fasthp.io.description import describe_map, open_anyhow
+from fasthp.io.locations import is_url, naming
+from fasthp.io.map_info import MapInfo
+from fasthp.io.masks import apply_mask
 from fasthp.io.outputs import is_zarr_store
 from fasthp.io.source import Source
-from fasthp.io.table import ArrayTable, StoredMap, TableMap
-from fasthp.sphere.grids import Healpix
+from fasthp.io.table import StoredMap
+
+Fields = str | int | Sequence[str | int] | None
+
+_CLASSIC_NETCDF = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def open_map(
     path: str | Path,
     *,
-    fields: Sequence[str | int] | None = None,
+    fields: Fields = None,
     all_fields: bool = False,
     hdu: int | None = None,
     ordering: str | None = None,
+    select: Mapping[str, object] | None = None,
     mask: str | Path | Source | None = None,
     multiorder_nside: int | None = None,
 ) -> Source:
-    """Open a HEALPix map in a FITS file or a Zarr store.
+    """Open a map or a series in a FITS, NetCDF, GRIB or CSV file, or a Zarr store.
 
-    `fields` are names in any letter case or indices from 0; the default is the first column, or every
-    column with `all_fields`. `ordering` is "ring" or "nested", for an input that does not say. `mask` is
-    a column of the input, the path of another map, or a Source. `multiorder_nside` is the Nside at which
-    a multi-order map is read.
+    `fields` are names in any letter case or indices from 0; the default is the first column of a FITS file,
+    the only variable elsewhere, or all with `all_fields`. `ordering` is "ring" or "nested", for an input that
+    does not say. `select` takes one value of each extra dimension. `mask` is a column of the input, the path
+    of another map, or a Source. `multiorder_nside` is the Nside at which a multi-order map is read.
     """
-    fields = (fields,) if isinstance(fields, str | int) else tuple(() if fields is None else fields)
-    choices = Choices(fields, all_fields, hdu, ordering, multiorder_nside)
-    with _naming(path):
-        stored = _choose_map(path, hdu)
-        source = stored.open(choices)
-    if mask is None:
-        return source
-    return MaskedMap(source, mask if isinstance(mask, Source) else _open_mask(mask, stored, choices))
+    choices = Choices(_as_fields(fields), all_fields, hdu, ordering, multiorder_nside, select or {})
+    return _open(path, choices, mask)
 
 
-def open_unmasked(path: str | Path, choices: Choices) -> TableMap:
-    """Open a map so that its exact stored values can be read too."""
-    with _naming(path):
-        return _choose_map(path, choices.hdu).open(choices)
+def open_data(
+    data: Any,
+    *,
+    nest: bool | None = None,
+    field: Fields = None,
+    hdu: int | None = None,
+    select: Mapping[str, object] | None = None,
+    multiorder_nside: int | None = None,
+    mask: Any = None,
+    all_fields: bool = False,
+) -> Source:
+    """Open a path, an xarray DataArray or Dataset, or a HEALPix array or tensor [npix] or [columns, npix].
 
-
-def array_map(values: ArrayLike, *, nest: bool, mask: ArrayLike | Source | None = None) -> Source:
-    """Wrap an array [npix] or [columns, npix], which is never changed.
-
-    Masked entries, UNSEEN, NaN and infinities are missing. An array `mask` has the same ordering, at any Nside.
+    `mask` is any of those, or a column's name. An array as the mask is laid out as one step of the map is.
     """
-    rows = _as_rows(values)
-    nside = nside_of(rows.shape[1])
-    if nside is None:
-        raise InputError(f"a map has the shape [12 Nside^2] or [columns, 12 Nside^2], not {list(np.shape(values))}")
-    check_nside(nside, nest=nest)
-    names = ["MAP"] if len(rows) == 1 else [f"MAP{place}" for place in range(len(rows))]
-    info = MapInfo(Healpix(nside, bool(nest)), tuple(Column(name, dtype=rows.dtype.name) for name in names))
-    plain = np.ma.filled(rows.astype(info.read_dtype), np.nan) if np.ma.is_masked(rows) else np.asarray(rows)
-    source = TableMap(info, ArrayTable(list(plain)), [Coding(plain.dtype)] * len(rows), nest=nest)
-    if mask is None:
-        return source
-    with _naming("mask"):
-        return MaskedMap(source, mask if isinstance(mask, Source) else array_map(mask, nest=nest))
+    if isinstance(data, str | os.PathLike) or _is_xarray(data):
+        ordering = None if nest is None else "nested" if nest else "ring"
+        return _open(data, Choices(_as_fields(field), all_fields, hdu, ordering, multiorder_nside, select or {}), mask)
+    if nest is None:
+        raise InputError(
+            "an array does not say how its pixels are ordered: pass nest=True or nest=False,"
+            " or for latitudes and longitudes, an xarray.DataArray"
+        )
+    if field is not None or hdu is not None or select:
+        raise InputError("field, hdu and select choose from a file: for an array, pass only the rows to use")
+    return _masked(array_map(_on_host(data), nest=nest), mask, None, Choices())
+
+
+def open_unmasked(path: str | Path, choices: Choices) -> Source:
+    return _open(path, choices, None)
+
+
+def open_grid(path: str | Path) -> MapInfo:
+    """Return a file's grid and times, with no choice of variable or of other dimensions."""
+    with naming(path):
+        stored = _find_maps(path)[0]
+        source, ordered = open_anyhow(stored, [stored.names().index(stored.parts()[0][0])])
+        if not ordered:
+            raise UnknownOrderingError("the map does not state its ordering: run `fasthp convert --ordering` on it")
+    return source.info
 
 
 def describe(path: str | Path) -> list[str]:
     """Return the lines that tell what a map file holds."""
-    with _naming(path):
+    with naming(path):
         first, *others = _find_maps(path)
-        lines = _describe_map(first)
+        lines = describe_map(first)
     for other in others:
         try:
-            lines += _describe_map(other)
+            lines += describe_map(other)
         except InputError as error:  # the first map is still of use
-            lines.append(f"HDU {other.number}: not readable as a map: {error}")
-    kind = "Zarr store" if first.number is None else "FITS file"
+            lines.append(f"{other.number_name} {other.number}: not readable as a map: {error}")
     size = "" if is_url(path) else f", {format_size(size_on_disk(path))}"
-    return [f"{path}: HEALPix {kind}{size}", *lines]
+    return [f"{path}: {first.kind}{size}", *lines]
 
 
 def size_on_disk(path: str | Path) -> int:
@@ -99,77 +115,109 @@ def format_size(size: int) -> str:
     return f"{size / scale:.1f} {unit}"
 
 
-@contextmanager
-def _naming(subject: str | Path) -> Iterator[None]:
-    """Put `subject` in front of the errors raised inside, and keep them to one line."""
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{subject}: {' '.join(str(error).split())}") from error.__cause__
-    except OSError as error:
-        raise InputError(f"{subject}: {error.strerror or error}") from error
+def _open(data: Any, choices: Choices, mask: Any) -> Source:
+    with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
+        stored = _choose_map(_find_maps(data), choices)
+        source = stored.open(choices)
+    return _masked(source, mask, stored, choices)
 
 
-def _find_maps(path: str | Path) -> Sequence[StoredMap]:
-    if not is_url(path) and not Path(path).is_dir():
+def _find_maps(data: Any) -> Sequence[StoredMap]:
+    if _is_xarray(data):
+        from fasthp.io.xarray_reader import open_object
+
+        return [open_object(data)]
+    path = Path(data)
+    if not is_url(data) and not path.is_dir():
+        return _find_in_file(path)
+    if not is_url(data) and not is_zarr_store(path):
+        raise InputError("this folder is not a Zarr store, or its conversion did not finish")
+    from fasthp.io.zarr_reader import open_zarr
+
+    return [open_zarr(os.fspath(data))]
+
+
+def _find_in_file(path: Path) -> Sequence[StoredMap]:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if start.startswith((b"SIMPLE", b"\x1f\x8b")):
         from fasthp.io.fits_reader import find_maps
 
-        return find_maps(Path(path))
-    if not is_url(path) and not is_zarr_store(Path(path)):
-        raise InputError("this folder is not a Zarr store, or its conversion did not finish")
-    from fasthp.io.zarr_reader import ZarrMap
+        return find_maps(path)
+    if start.startswith((b"\x89HDF", *_CLASSIC_NETCDF)):
+        from fasthp.io.xarray_reader import open_netcdf
 
-    return [ZarrMap(str(path))]
+        return [open_netcdf(path, classic=start.startswith(_CLASSIC_NETCDF))]
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        from fasthp.io.points_map import PointsMap
+
+        return [PointsMap(path)]
+    if b"GRIB" in start:  # a bulletin's heading may come first
+        from fasthp.io.xarray_reader import open_grib
+
+        return open_grib(path)
+    raise InputError("this is neither a FITS file nor NetCDF, GRIB, a Zarr store or a table whose name ends in .csv")
 
 
-def _choose_map(path: str | Path, hdu: int | None) -> StoredMap:
-    maps = _find_maps(path)
+def _choose_map(maps: Sequence[StoredMap], choices: Choices) -> StoredMap:
+    first = maps[0]
+    if choices.hdu is None and first.number_name == "HDU":
+        return first
+    if choices.hdu is None:  # a GRIB file's parts are an accident of reading it, so a name is sought in all
+        found = [m for m in maps if all(find_column(m.names(), field) is not None for field in choices.fields)]
+        if len(found) == 1 or len(maps) == 1:
+            return (found or maps)[0]
+        listed = "; ".join(f"{stored.number} has {', '.join(stored.names())}" for stored in maps)
+        raise InputError(f"the file has several parts: choose with --field or --hdu, where {listed}")
     for stored in maps:
-        if hdu in (None, stored.number):
+        if stored.number == choices.hdu:
             return stored
-    if maps[0].number is None:
-        raise InputError("a Zarr store has no HDUs: leave out --hdu")
+    if first.number is None:
+        raise InputError(f"this {first.kind} has no HDUs: leave out --hdu")
     numbers = ", ".join(str(stored.number) for stored in maps)
-    raise InputError(f"HDU {hdu} is not a HEALPix map; the HDUs with maps are: {numbers}")
+    raise InputError(f"HDU {choices.hdu} is not a HEALPix map; the HDUs with maps are: {numbers}")
 
 
-def _open_mask(mask: str | Path, stored: StoredMap, choices: Choices) -> Source:
-    names = stored.names()
-    if isinstance(mask, str) and find_column(names, mask) is not None:
-        return stored.open(replace(choices, fields=[mask]))
-    if not is_url(mask) and not Path(mask).exists():
+def _masked(source: Source, mask: Any, stored: StoredMap | None, choices: Choices) -> Source:
+    if mask is None:
+        return source
+    if isinstance(mask, str | os.PathLike) or _is_xarray(mask):
+        mask = _open_mask(mask, stored, choices)
+    elif not isinstance(mask, Source):
+        with naming("mask"):
+            mask = array_mask(_on_host(mask), source.info)
+    return apply_mask(source, mask)
+
+
+def _open_mask(mask: Any, stored: StoredMap | None, choices: Choices) -> Source:
+    names = [] if stored is None else stored.names()
+    if stored is not None and isinstance(mask, str) and find_column(names, mask) is not None:
+        return stored.open(replace(choices, fields=[mask], lenient=True))
+    if not (_is_xarray(mask) or is_url(mask) or Path(mask).exists()):
         raise InputError(f"the mask {str(mask)!r} is neither a file nor one of the columns {list_columns(names)}")
-    try:
-        return open_unmasked(mask, Choices())
-    except UnknownOrderingError:
-        raise InputError(
-            f"the mask {mask} does not state its ordering: run `fasthp convert --ordering` on it"
-        ) from None
+    with naming("the mask" if _is_xarray(mask) else os.fspath(mask)):
+        other = _find_maps(mask)[0]
+        if len(other.names()) > 1 and not other.first_is_default:
+            raise InputError(f"a mask has one variable, not {', '.join(other.names())}: save the mask alone")
+        try:
+            return other.open(Choices(select=choices.select, lenient=True))
+        except UnknownOrderingError:
+            if _is_xarray(mask) and choices.ordering:
+                return other.open(Choices(ordering=choices.ordering, select=choices.select, lenient=True))
+            raise InputError("the mask does not state its ordering: run `fasthp convert --ordering` on it") from None
 
 
-def _as_rows(values: ArrayLike) -> np.ma.MaskedArray:
-    try:
-        array: np.ma.MaskedArray = np.ma.asarray(values)
-    except ValueError as error:
-        raise InputError("the columns of a map must all have the same length") from error
-    if not is_numeric(array.dtype):
-        raise InputError(f"a map holds real numbers of at most 64 bits, not {array.dtype}")
-    if array.ndim not in (1, 2) or not array.size:
-        raise InputError(f"a map has the shape [npix] or [columns, npix], not {list(array.shape)}")
-    return array if array.ndim == 2 else array[None]
+def _as_fields(fields: Fields) -> tuple[str | int, ...]:
+    return (fields,) if isinstance(fields, str | int | np.integer) else tuple(() if fields is None else fields)
 
 
-def _describe_map(stored: StoredMap) -> list[str]:
-    # Any ordering will do to learn the rest of a map that states none.
-    source = stored.open(Choices(all_fields=True, ordering=None if stored.ordering else "ring"))
-    info = source.info
-    facts = [
-        f"Nside {info.nside}",
-        ordering_name(info.nest) if stored.ordering else "ordering not stated",
-        f"frame {info.cards.get('COORDSYS', 'not stated')}",
-        f"{source.listed_count:,} of {info.npix:,} pixels" if info.partial else f"{info.npix:,} pixels",
-    ]
-    width = max(len(column.name) for column in info.columns)
-    columns = [f"  {place:>2}  {c.name:<{width}}  {c.dtype:<7}  {c.unit}" for place, c in enumerate(info.columns)]
-    title = "map" if stored.number is None else f"HDU {stored.number}"
-    return [f"{title}: {', '.join(facts)}", *(f"  {note}" for note in source.notes), *map(str.rstrip, columns)]
+def _is_xarray(data: Any) -> bool:
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(data, xarray.DataArray | xarray.Dataset)
+
+
+def _on_host(values: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(values, torch.Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

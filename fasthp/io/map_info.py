@@ -1,19 +1,22 @@
 """All that is known of a map except its values."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
-from fasthp.errors import InputError
-from fasthp.sphere.grids import Grid, Healpix, LatLon
+from fasthp.errors import InputError, require_integer
+from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered
 from fasthp.sphere.rings import is_power_of_two
 
 MAX_NSIDE = 8192
 MAX_PIXELS = 1 << 30  # of one map
 MAX_SIDE = 65_535  # rows or columns of a latitude-longitude grid
+MAX_POINTS = 20_000_000
+MAX_STEPS = 1_000_000
+MAX_COLUMNS = 998  # FITS has room for 999, and one may be the pixel index
 
 Cards = dict[str, str | int | float | bool]
 
@@ -86,8 +89,8 @@ class MapInfo:
         return replace(self, times=None)
 
     def to_json(self) -> dict[str, Any]:
-        grid = {"latlon": asdict(self.grid)} if isinstance(self.grid, LatLon) else asdict(self.healpix)
-        optional = {"times": self.times and asdict(self.times), "dataset": self.dataset}
+        grid = {"latlon": _shortened(self.grid, "lats")} if isinstance(self.grid, LatLon) else asdict(self.healpix)
+        optional = {"times": self.times and _shortened(self.times, "values"), "dataset": self.dataset}
         rest = {"columns": [asdict(column) for column in self.columns], "partial": self.partial, "cards": self.cards}
         return grid | rest | {key: value for key, value in optional.items() if value}
 
@@ -108,14 +111,38 @@ class MapInfo:
         return info
 
 
-def _parse_latlon(lats: list[float], west: float, step: float, count: int, means: bool) -> LatLon:
-    return LatLon(tuple(map(float, lats)), float(west), float(step), int(count), bool(means))
+def evenly_spaced(first: float, last: float, count: int) -> np.ndarray:
+    """As `linspace`, by a formula that stored files can rely on."""
+    values = first + np.arange(count) * ((last - first) / (count - 1))
+    values[-1] = last
+    return values
 
 
-def _parse_times(values: list[float], units: str, calendar: str) -> Times:
+def _shortened(axis: LatLon | Times, key: str) -> dict[str, Any]:
+    """Return the fields, with evenly spaced numbers as their ends and their count: a list can outweigh a model."""
+    record = {entry.name: getattr(axis, entry.name) for entry in fields(axis)}
+    values = record[key]
+    even = len(values) > 2 and np.array_equal(values, evenly_spaced(values[0], values[-1], len(values)))
+    return record | {key: {"first": values[0], "last": values[-1], "count": len(values)} if even else list(values)}
+
+
+def _lengthened(values: Any) -> tuple[float, ...]:
+    if not isinstance(values, dict):
+        return tuple(map(float, values))
+    require_integer("the length of an axis", values["count"], 2, MAX_STEPS)
+    with np.errstate(all="ignore"):
+        return tuple(evenly_spaced(float(values["first"]), float(values["last"]), values["count"]).tolist())
+
+
+def _parse_latlon(lats: Any, west: float, step: float, count: int, means: bool) -> LatLon:
+    return LatLon(_lengthened(lats), float(west), float(step), int(count), bool(means))
+
+
+def _parse_times(values: Any, units: str, calendar: str) -> Times:
+    values = _lengthened(values)
     if not values or not all(map(math.isfinite, values)) or not all(a < b for a, b in pairwise(values)):
         raise ValueError("its times do not rise")
-    return Times(tuple(values), str(units), str(calendar))
+    return Times(values, str(units), str(calendar))
 
 
 def _is_well_formed(info: MapInfo) -> bool:
@@ -125,7 +152,7 @@ def _is_well_formed(info: MapInfo) -> bool:
         and all(isinstance(key, str) and isinstance(value, str | int | float) for key, value in info.cards.items())
         and all(isinstance(text, str) for column in info.columns for text in asdict(column).values())
         and all(is_numeric(np.dtype(column.dtype)) for column in info.columns)
-        and len(info.columns) > 0
+        and 0 < len(info.columns) <= MAX_COLUMNS
     )
 
 
@@ -141,17 +168,33 @@ def check_nside(nside: int, *, nest: bool) -> None:
         raise InputError(f"Nside {nside} is impossible in NESTED ordering, which needs a power of two")
 
 
+def check_sides(rows: int, columns: int) -> None:
+    if not 2 <= min(rows, columns) <= max(rows, columns) <= MAX_SIDE:
+        raise InputError(f"a grid of {rows} x {columns} is impossible here: each side must be from 2 to {MAX_SIDE:,}")
+    if rows * columns > MAX_PIXELS:
+        raise InputError(f"a grid of {rows} x {columns} is past the limit of {MAX_PIXELS:,} pixels")
+
+
+def check_points(count: int) -> None:
+    if count > MAX_POINTS:
+        raise InputError(f"{count:,} points are past the limit of {MAX_POINTS:,}: split them, or put them on a grid")
+
+
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(f"{count:,} columns are past the limit of {MAX_COLUMNS}: use fewer at a time")
+
+
 def check_grid(grid: Grid) -> None:
     """Refuse a grid that is impossible, or past the limits."""
     if isinstance(grid, Healpix):
         check_nside(grid.nside, nest=grid.nest)
     if isinstance(grid, LatLon):
-        if not all(2 <= side <= MAX_SIDE for side in grid.shape):
-            raise InputError(f"a grid of {grid} is impossible here: each side must be from 2 to {MAX_SIDE:,}")
+        check_sides(*grid.shape)
         falling = all(north > south for north, south in pairwise(grid.lats))
         if not (falling and grid.lats[0] <= 90 and grid.lats[-1] >= -90):
             raise InputError("latitudes must be distinct and in order, between -90 and 90")
         if not (math.isfinite(grid.west) and 1e-9 < grid.step <= 180):
             raise InputError("longitudes must be finite and distinct, and at most 180 degrees apart")
-    if grid.size > MAX_PIXELS:
-        raise InputError(f"a map of {grid} is past the limit of {MAX_PIXELS:,} pixels")
+    if isinstance(grid, Scattered):
+        check_points(grid.size)

@@ -1,13 +1,14 @@
-"""RING and NESTED ordering. healpy is slow to import, so only a change of ordering loads it."""
+"""Storage order, RING, NESTED and an input's own axes. healpy is slow to import, so only reordering loads it."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from fasthp.io.map_info import check_nside
+from fasthp.io.map_info import MapInfo, check_nside
 from fasthp.io.source import TILE, Source
 from fasthp.io.threads import consume_in_threads
 from fasthp.progress import Progress
+from fasthp.sphere.grids import LatLon
 
 Piece = tuple[np.ndarray, np.ndarray]  # pixels [n] and their values [columns, n]
 
@@ -56,3 +57,21 @@ def to_array(source: Source, *, nest: bool) -> np.ndarray:
 
     consume_in_threads(place, pieces(source), most_threads=8)
     return whole
+
+
+def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
+    """Return latitude-longitude values [..., npix] as [..., rows, columns], with the input's axes and directions.
+
+    On another grid than the input's, rows run from the north and columns to the east. Values on a grid of
+    another kind are returned as they are.
+    """
+    from fasthp.io.frames import own_flips
+    from fasthp.io.record import Record
+
+    if not isinstance(info.grid, LatLon):
+        return values
+    values, record = values.reshape(*values.shape[:-1], *info.grid.shape), Record.from_json(info.dataset)
+    if (flips := own_flips(record, info.grid)) is None:
+        return values
+    lat, lon = map(record.dims.index, record.space)
+    return np.ascontiguousarray(values[..., *flips] if lat < lon else values[..., *flips].swapaxes(-1, -2))

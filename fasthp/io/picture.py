@@ -1,60 +1,121 @@
-"""Mollweide pictures of maps, with longitude 0 in the middle and east to the left, as the sky is seen."""
+"""Pictures of maps: HEALPix in Mollweide's projection, latitudes and longitudes on their own axes.
+
+East is to the left for the sky, as it is seen, and to the right for the Earth.
+"""
 
 import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import healpy
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Ellipse
 
+from fasthp.io.map_info import MapInfo
 from fasthp.io.ordering import blocks_with_progress
 from fasthp.io.outputs import atomic_output
 from fasthp.io.source import TILE, Source
+from fasthp.io.times import format_time
+from fasthp.sphere.grids import Healpix, LatLon
 
 MISSING_GREY = "0.6"
 _PANEL_INCHES = (6.0, 4.1)
 _MOST_DPI = 200
 _MOST_PICTURE_WIDTH = 2400  # in dots, which bounds the memory however many panels there are
 _LIMIT_PERCENTILES = (1, 99)
+_STEPS_SHOWN = 4
+_MOST_PANELS = 36
 
-Panel = tuple[str, str, np.ndarray]  # title, unit, and the values at the dots of the sky
+Panel = tuple[str, str, np.ndarray]  # title, unit, and the values at the dots
 
 
 def write_png(source: Source, path: Path, *, progress: bool) -> None:
-    """Draw one panel for each column."""
-    sheet = _Sheet(len(source.info.columns))
-    images = zip(source.info.columns, sheet.sample(source, progress), strict=True)
-    sheet.draw([(column.name, column.unit, values) for column, values in images], path)
+    """Draw one panel for each column, and for a series, at a few steps from the first to the last."""
+    info = source.info
+    count = max(1, min(info.steps, _STEPS_SHOWN, _MOST_PANELS // len(info.columns)))
+    steps = np.linspace(0, info.steps - 1, count).round().astype(int).tolist()
+    sheet = _Sheet(len(info.columns) * count, info, count if count > 1 and len(info.columns) > 1 else None)
+    images = [sheet.sample(source.at(step), progress) for step in steps]
+    when = [f", {format_time(info.times.values[step], info.times)}" if info.times else "" for step in steps]
+    panels = [
+        (column.name + time, column.unit, image[place])
+        for place, column in enumerate(info.columns)
+        for time, image in zip(when, images, strict=True)
+    ]
+    sheet.draw(panels, path)
 
 
 def write_panels(panels: Sequence[tuple[str, Source]], path: str | Path) -> None:
     """Draw the first column of each map under its title, and write the picture atomically."""
-    sheet = _Sheet(len(panels))
+    sheet = _Sheet(len(panels), panels[0][1].info)
     drawn = [(title, source.info.columns[0].unit, sheet.sample(source, False)[0]) for title, source in panels]
     with atomic_output(path) as temporary:
         sheet.draw(drawn, temporary)
 
 
-class _Sheet:
-    """A grid of panels, and the direction that each dot of a panel shows."""
+def shows_sky(info: MapInfo) -> bool:
+    """Whether a map is of the sky, going by where it came from."""
+    return bool(info.cards) or (isinstance(info.grid, Healpix) and not info.dataset)
 
-    def __init__(self, panels: int) -> None:
-        self._across = panels if panels <= 3 else math.ceil(math.sqrt(panels))
-        self._down = math.ceil(panels / self._across)
-        self._dpi = min(_MOST_DPI, _MOST_PICTURE_WIDTH / (self._across * _PANEL_INCHES[0]))
-        projection = healpy.projector.MollweideProj(xsize=2 * round(self._dpi * _PANEL_INCHES[0] / 2))
+
+class _Mollweide:
+    def __init__(self, width: int, sky: bool) -> None:
+        projection = healpy.projector.MollweideProj(xsize=width, flipconv="astro" if sky else "geo")
         x, y = projection.ij2xy()
         self._on_sky = ~np.ma.getmaskarray(x)
         self._vectors = projection.xy2vec(np.asarray(x)[self._on_sky], np.asarray(y)[self._on_sky])
 
+    def pixels(self, info: MapInfo) -> np.ndarray:
+        return healpy.vec2pix(info.nside, *self._vectors, info.stored_nest)
+
+    def show(self, axes: Axes, values: np.ndarray, **style: Any) -> AxesImage:
+        image = np.full(self._on_sky.shape, np.nan)
+        image[self._on_sky] = values
+        shown = axes.imshow(image, origin="lower", **style)
+        height, width = image.shape
+        shown.set_clip_path(
+            Ellipse(((width - 1) / 2, (height - 1) / 2), width - 2, height - 2, transform=axes.transData)
+        )
+        axes.set_axis_off()
+        return shown
+
+
+class _Rectangle:
+    def __init__(self, width: int, sky: bool, grid: LatLon) -> None:
+        west, (north, south) = grid.west - grid.step / 2, 90 - np.degrees(grid.row_edges[[0, -1]])
+        self._extent, self._sky = (west, west + grid.step * grid.count, south, north), sky
+        theta = np.radians(90 - north + (np.arange(width // 2) + 0.5) * (north - south) / (width // 2))
+        columns = ((np.arange(width) + 0.5) * grid.count / width).astype(int)
+        self._pixels = np.searchsorted(grid.row_edges[1:-1], theta)[:, None] * grid.count + columns
+
+    def pixels(self, info: MapInfo) -> np.ndarray:
+        return self._pixels.ravel()
+
+    def show(self, axes: Axes, values: np.ndarray, **style: Any) -> AxesImage:
+        shown = axes.imshow(values.reshape(self._pixels.shape), extent=self._extent, **style)
+        axes.xaxis.set_inverted(self._sky)
+        return shown
+
+
+class _Sheet:
+    """A grid of panels, which share a projection."""
+
+    def __init__(self, panels: int, info: MapInfo, across: int | None = None) -> None:
+        self._across = across or (panels if panels <= 3 else math.ceil(math.sqrt(panels)))
+        self._down = math.ceil(panels / self._across)
+        self._dpi = min(_MOST_DPI, _MOST_PICTURE_WIDTH / (self._across * _PANEL_INCHES[0]))
+        width, sky = 2 * round(self._dpi * _PANEL_INCHES[0] / 2), shows_sky(info)
+        self._view = _Rectangle(width, sky, info.grid) if isinstance(info.grid, LatLon) else _Mollweide(width, sky)
+
     def sample(self, source: Source, progress: bool) -> np.ndarray:
         """Return the values [columns, dots] of the pixels under the dots, reading only blocks that have any."""
-        pixels = healpy.vec2pix(source.info.nside, *self._vectors, source.info.stored_nest)
+        pixels = self._view.pixels(source.info)
         dots = np.argsort(pixels)
         dots = dots[np.isin(pixels[dots] // TILE, source.tiles)]
         places = np.searchsorted(source.tiles, pixels[dots] // TILE)
@@ -82,14 +143,7 @@ class _Sheet:
         if centred:
             low, high = min(low, -high), max(-low, high)
         colours = colormaps["RdBu_r" if centred else "viridis"].with_extremes(bad=MISSING_GREY)
-        image = np.full(self._on_sky.shape, np.nan)
-        image[self._on_sky] = values
-        shown = axes.imshow(image, colours, vmin=low, vmax=high, origin="lower", interpolation="nearest")
-        height, width = image.shape
-        shown.set_clip_path(
-            Ellipse(((width - 1) / 2, (height - 1) / 2), width - 2, height - 2, transform=axes.transData)
-        )
-        axes.set_axis_off()
+        shown = self._view.show(axes, values, cmap=colours, vmin=low, vmax=high, interpolation="nearest")
         axes.set_title(title, parse_math=False)
         bar = axes.figure.colorbar(shown, ax=axes, location="bottom", shrink=0.7, aspect=30, pad=0.03, extend="both")
         bar.set_label(unit, parse_math=False)

@@ -65,12 +65,29 @@ class Source(ABC):
         count = np.searchsorted(pixels, self.info.npix)
         return pixels[:count], values[:, :count]
 
+    def read_exact(self, start: int, stop: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the listed pixels [n] of `tiles[start:stop]`, and each column's values [n] in its own dtype.
+
+        Missing floats are NaN. Integers or truth values with gaps come as a masked array. A source that has
+        integers past 2^53 overrides this, as `read` rounds them.
+        """
+        pixels, values = self.read_pixels(start, stop)
+        return pixels, [_as_dtype(row, np.dtype(c.dtype)) for row, c in zip(values, self.info.columns, strict=True)]
+
     def at(self, step: int) -> "Source":
         """Return the map of one time step. A map with no times has one step: itself."""
         return self
 
     def steps(self) -> Iterator["Source"]:
         return map(self.at, range(self.info.steps))
+
+
+def _as_dtype(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "f":
+        return values.astype(dtype, copy=False)
+    missing = np.isnan(values)
+    whole = np.rint(np.where(missing, 0, values)).astype(dtype)
+    return np.ma.MaskedArray(whole, missing) if missing.any() else whole
 
 
 class Series(Source):

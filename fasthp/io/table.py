@@ -17,6 +17,8 @@ from fasthp.io.source import TILE, Source, all_tiles
 class Table(ABC):
     """Columns of `length` stored numbers each, in the input's own order. Reading is thread-safe."""
 
+    held_bytes = 0
+
     def __init__(self, length: int) -> None:
         self.length = length
         self._whole: list[np.ndarray] = []
@@ -53,7 +55,7 @@ class TableMap(Source):
         self, info: MapInfo, table: Table, codings: Sequence[Coding], *, nest: bool, pixels: np.ndarray | None = None
     ) -> None:
         self.info, self.codings, self._table, self._dtype = info, codings, table, info.read_dtype
-        self._reordered = info.stored_nest and not nest
+        self._reordered = not nest and info.stored_nest
         self._pixels: np.ndarray | None = None  # increasing, in storage order
         self._entries: np.ndarray | None = None  # the entry of each of those, unless the table is sorted
         self.listed_count = info.npix if pixels is None else len(pixels)
@@ -63,8 +65,9 @@ class TableMap(Source):
             self._pixels, self._entries = self._sort(pixels)
             tiles = self._pixels // TILE
             self.tiles = tiles[np.diff(tiles, prepend=-1) > 0]
+        self.held_bytes = table.held_bytes
         if self._entries is not None or (pixels is None and self._reordered):
-            self.held_bytes = table.length * len(codings) * self._dtype.itemsize
+            self.held_bytes += table.length * len(codings) * self._dtype.itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray:
         tiles = self.tiles[start:stop]
@@ -91,10 +94,9 @@ class TableMap(Source):
             blank_unusable(column)
 
     def read_exact(self, start: int, stop: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Return the listed pixels of `tiles[start:stop]`, and each column's values there in its own dtype."""
         first, last = self._positions(self.tiles[start:stop])
         stored = zip(self.codings, self._stored(first, last), strict=True)
-        return self._listed(first, last), [coding.exact(column) for coding, column in stored]
+        return self._listed(first, last), [coding.masked(column) for coding, column in stored]
 
     def _sort(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         if not len(pixels):
@@ -132,12 +134,23 @@ class TableMap(Source):
 class StoredMap(ABC):
     """A map in a file, as far as the metadata tells. Each format has one subclass."""
 
-    number: int | None = None  # the HDU, in a FITS file
+    kind: str  # of the file, in words
+    number: int | None = None  # the HDU of a FITS file, or the part of a GRIB file that has several
+    number_name = "part"
+    first_is_default = False  # or else several columns need a choice
     ordering: str | None  # as the file states it
 
     @abstractmethod
     def names(self) -> list[str]:
         """Return the names of the columns that can be chosen."""
 
+    def parts(self) -> list[list[str]]:
+        """Return the names in sets that have the same dimensions, those with the most first."""
+        return [self.names()]
+
+    def extra_dimensions(self, name: str) -> list[str]:
+        """Return a line on each dimension of a column that is neither space nor the time of a series."""
+        return []
+
     @abstractmethod
-    def open(self, choices: Choices) -> TableMap: ...
+    def open(self, choices: Choices) -> Source: ...

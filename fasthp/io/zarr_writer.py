@@ -1,5 +1,6 @@
 """Writing a map as a Zarr v3 group that xarray and xdggs understand."""
 
+import json
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,33 +10,47 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
 
 from fasthp.errors import InputError
+from fasthp.io.cells import INDEX_ATTRIBUTES, grid_attributes
+from fasthp.io.layout import Layout, as_folder_name
 from fasthp.io.map_info import Column, MapInfo
-from fasthp.io.ordering import blocks_with_progress, ordering_name, pieces
-from fasthp.io.shards import create_array, shard_length
+from fasthp.io.ordering import blocks_with_progress
+from fasthp.io.record import as_json
+from fasthp.io.shards import CHUNK_LENGTH, create_array, shard_length
 from fasthp.io.source import TILE, Source
+from fasthp.io.storage import plan_storage, stored_rows
 from fasthp.io.table import TableMap
 from fasthp.io.threads import consume_in_threads
+from fasthp.io.variables import Attributes, unique_names
 from fasthp.io.zarr_reader import FORMAT_VERSION, RECORD_KEY
+from fasthp.sphere.grids import Healpix
 
-_RESERVED_NAMES = ("crs", "cell", "cell_ids", "zarr.json", "", ".", "..")
+_CHUNK_SIDE = 2048
+_RESERVED_NAMES = ("crs", "cell", "cell_ids", "zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata", "", ".", "..")
 
 Rows = Sequence[np.ndarray]  # equally long: the pixels, then each column's values
 
 
 def write_zarr(source: Source, path: Path, *, progress: bool) -> None:
-    """Write any map, as floats."""
-    columns = tuple(replace(column, dtype=column.float_dtype.name) for column in source.info.columns)
-    rows = ((pixels, *values) for pixels, values in pieces(source, progress=progress))
-    most = len(source.tiles) * TILE
-    _write_store(path, replace(source.info, columns=columns), rows, most, [()] * len(columns))
+    """Write a lone HEALPix map as the converter does, and any other with its input's dimensions and attributes."""
+    info = source.info
+    if info.dataset or info.times is not None or not isinstance(info.grid, Healpix):
+        _write_layout(Layout(source), path, progress)
+        return
+    storages = plan_storage(source)
+    columns = tuple(replace(c, dtype=storage.dtype.name) for c, storage in zip(info.columns, storages, strict=True))
+    stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
+    sentinels = [() if storage.sentinel is None else (storage.sentinel,) for storage in storages]
+    rows = ((pixels, *values) for pixels, values in stored)
+    _write_store(path, replace(info, columns=columns), rows, len(source.tiles) * TILE, sentinels)
 
 
 def write_exact_zarr(source: TableMap, path: Path, *, progress: bool) -> None:
     """Write a stored map with each column's own dtype and exact values."""
     exact = (source.read_exact(*block) for block in blocks_with_progress(source, "converting", shown=progress))
-    rows = ((pixels, *columns) for pixels, columns in exact)
+    rows = ((pixels, *map(np.asarray, columns)) for pixels, columns in exact)
     _write_store(path, source.info, rows, source.listed_count, [coding.sentinels for coding in source.codings])
 
 
@@ -44,7 +59,7 @@ def _write_store(
 ) -> None:
     """Write `rows`, which hold at most `most` pixels."""
     names, most = _array_names(info.columns), min(most, info.npix)
-    arrays = [create_array(path / "cell", most, np.dtype(np.int64), {"standard_name": "healpix_index"})]
+    arrays = [create_array(path / "cell", most, np.dtype(np.int64), INDEX_ATTRIBUTES)]
     for name, column, missing in zip(names, info.columns, sentinels, strict=True):
         arrays.append(create_array(path / name, most, np.dtype(column.dtype), _attributes(info, column, name, missing)))
     length = _fill(arrays, _in_runs(rows, shard_length(most)))
@@ -56,7 +71,48 @@ def _write_store(
     _write_grid(path, info)
     # The group comes last, so that an interrupted store does not open.
     record: dict[str, Any] = {"version": FORMAT_VERSION, "map": info.to_json(), "arrays": names}
-    zarr.open_group(path, mode="a", zarr_format=3, attributes={RECORD_KEY: record})
+    _finish(path, {RECORD_KEY: record})
+
+
+def _write_layout(layout: Layout, path: Path, progress: bool) -> None:
+    side = CHUNK_LENGTH if len(layout.space) == 1 else _CHUNK_SIDE
+    for name, coordinate in layout.coordinates.items():
+        values = coordinate.values
+        chunks = [min(size, CHUNK_LENGTH) for size in values.shape]
+        dtype = str if values.dtype.kind == "O" else values.dtype
+        _create(path / name, coordinate.dims, values.shape, chunks, dtype, coordinate.attributes)[...] = values
+    arrays = {}
+    for output in layout.outputs:
+        shape, sentinel = [layout.sizes[dim] for dim in output.dims], output.storage.sentinel
+        chunks = [min(layout.sizes[dim], side) if dim in layout.space else 1 for dim in output.dims]
+        attributes = output.attributes | ({} if sentinel is None else {"_FillValue": sentinel})
+        arrays[output.name] = _create(path / output.name, output.dims, shape, chunks, output.storage.dtype, attributes)
+    for output, key, values in layout.slabs(progress=progress):
+        arrays[output.name][key] = values
+    _finish(path, layout.attributes)
+
+
+def _create(
+    folder: Path, dims: Sequence[str], shape: Sequence[int], chunks: Sequence[int], dtype: Any, attributes: Attributes
+) -> zarr.Array:
+    return zarr.create_array(
+        folder,
+        shape=tuple(shape),
+        chunks=tuple(chunks),
+        dtype=dtype,
+        compressors=[BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()],
+        fill_value=np.nan if np.dtype(dtype).kind == "f" else None,
+        dimension_names=dims,
+        attributes=_plain(attributes),
+    )
+
+
+def _plain(attributes: Attributes) -> Attributes:
+    return json.loads(json.dumps(attributes, default=as_json))
+
+
+def _finish(path: Path, attributes: Attributes) -> None:
+    zarr.open_group(path, mode="a", zarr_format=3, attributes=_plain(attributes))
     with warnings.catch_warnings(action="ignore"):  # zarr calls this unofficial, and xarray warns without it
         zarr.consolidate_metadata(path)
 
@@ -97,13 +153,7 @@ def _join(parts: Sequence[Rows]) -> Rows:
 
 def _array_names(columns: Sequence[Column]) -> list[str]:
     """Return the columns' names, changed only where a folder cannot have the name or another has it."""
-    names: list[str] = []
-    for column in columns:
-        name = column.name.replace("/", "_").replace("\\", "_")
-        while name.casefold() in (*_RESERVED_NAMES, *map(str.casefold, names)):  # some disks ignore letter case
-            name += "_"
-        names.append(name)
-    return names
+    return unique_names([as_folder_name(column.name) for column in columns], _RESERVED_NAMES)
 
 
 def _attributes(info: MapInfo, column: Column, name: str, sentinels: tuple[int, ...]) -> dict[str, Any]:
@@ -118,16 +168,7 @@ def _attributes(info: MapInfo, column: Column, name: str, sentinels: tuple[int, 
 
 
 def _write_grid(path: Path, info: MapInfo) -> None:
-    """Describe the grid for CF and easy.gems in `crs`, and for xdggs, which rejects their attributes, apart."""
-    scheme, level = ordering_name(info.stored_nest).lower(), info.nside.bit_length() - 1
-    crs: dict[str, Any] = {
-        "grid_mapping_name": "healpix",
-        "indexing_scheme": scheme,
-        "healpix_nside": info.nside,
-        "healpix_order": "nest" if info.stored_nest else "ring",
-    }
-    if info.stored_nest:  # other grids have no level
-        crs["refinement_level"] = level
-        cell_ids = zarr.open_array(shutil.copytree(path / "cell", path / "cell_ids"), mode="r+")
-        cell_ids.attrs.put({"grid_name": "healpix", "level": level, "indexing_scheme": scheme})
+    crs, for_xdggs = grid_attributes(Healpix(info.nside, info.stored_nest))
+    if for_xdggs:
+        zarr.open_array(shutil.copytree(path / "cell", path / "cell_ids"), mode="r+").attrs.put(for_xdggs)
     zarr.create_array(path / "crs", shape=(), dtype="int8", attributes=crs)

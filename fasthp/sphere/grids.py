@@ -141,4 +141,6 @@ def same_pixels(one: Grid, other: Grid) -> bool:
         turned = np.abs((one.phi - other.phi + math.pi) % (2 * math.pi) - math.pi).max()
         moved = np.abs(one.theta - other.theta).max()
         return bool(turned < SLACK * math.radians(one.step) and moved < SLACK * np.diff(one.theta).min())
-    return one is other
+    if isinstance(one, Scattered) and isinstance(other, Scattered):
+        return np.array_equal(one.theta, other.theta) and np.array_equal(one.phi, other.phi)
+    return False

@@ -1,0 +1,223 @@
+"""Tables of points in CSV files, as spreadsheets save them."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.io.locations import naming
+from fasthp.io.map_info import MAX_POINTS, check_columns, check_points
+from fasthp.io.outputs import atomic_output
+from fasthp.io.variables import unique_names
+
+MAX_CSV_BYTES = 2 << 30
+_TITLE_LINES = 200
+_HEAD_CHARACTERS = 1 << 20
+_DELIMITERS = ",;\t|"
+_UNIT = r"([ _]*[(\[].*[)\]]|[ _]*(°.?|deg(rees?)?|dd))?"
+_NAMES = {
+    "lon": rf"(decimal)?(lon|long|lng|longitude){_UNIT}",
+    "lat": rf"(decimal)?(lat|latitude){_UNIT}",
+    "time": r"(time|date[ _/]?time|timestamp|valid[ _]time)( ?\(?utc\)?)?",
+    "date": r"date",
+}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--"}
+_PLAIN = str.maketrans("\u2212", "-", "°\u00a0\u202f'\u2019")  # a typeset minus; marks that group thousands
+_GROUPED = {".": r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", ",": r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"}
+
+
+@dataclass(frozen=True)
+class PointsTable:
+    header: list[str]
+    rows: list[list[str]]  # each as long as the header
+    lines: list[int]  # of the rows, in the file
+    delimiter: str
+    newline: str
+    encoding: str
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The columns that are "lon", "lat", "time" and "date"."""
+        return _find_columns(self.header)
+
+    @cached_property
+    def lon(self) -> np.ndarray:
+        return self._coordinate("lon")
+
+    @cached_property
+    def lat(self) -> np.ndarray:
+        return self._coordinate("lat")
+
+    @cached_property
+    def time(self) -> np.ndarray | None:
+        """The texts of the time column, joined to those of a date column."""
+        columns = [self.cells(self.places[name]) for name in ("date", "time") if name in self.places]
+        if len(columns) == 2 and not any(":" in cell[:3] for cell in columns[1]):
+            del columns[0]  # the time is not a time of day alone
+        if not columns:
+            return None
+        return np.array([" ".join(cells).strip().replace(",", ".") for cells in zip(*columns, strict=True)], str)
+
+    @cached_property
+    def decimal(self) -> str | None:
+        """The decimal mark, as far as the coordinates or the delimiter show it."""
+        for row in self.rows:
+            for mark in ",.":
+                if mark in row[self.places["lon"]] or mark in row[self.places["lat"]]:
+                    return mark
+        return "." if self.delimiter == "," else None
+
+    def cells(self, place: int) -> list[str]:
+        return [row[place].strip() for row in self.rows]
+
+    def has_numbers(self, place: int) -> bool:
+        cells = (row[place].strip() for row in self.rows)
+        present = islice((cell for cell in cells if cell.lower() not in _MISSING), 100)
+        return any(re.fullmatch(r"[-+\u2212]?[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?", cell) for cell in present)
+
+    def numbers(self, place: int, *, grouped: bool = True) -> np.ndarray:
+        """Return a column as float64, NaN where a cell is empty. `grouped` allows marks between thousands."""
+        cells = self.cells(place)
+        decimal = (self.decimal or _decimal_of(cells)) if grouped else None
+        if decimal == "." or not grouped:
+            try:
+                return np.array(cells, np.float64)
+            except ValueError:
+                pass
+        values = np.empty(len(cells))
+        for row, cell in enumerate(cells):
+            try:
+                values[row] = _number(cell, decimal, grouped)
+            except ValueError:
+                raise InputError(
+                    f"line {self.lines[row]}: {self.header[place].strip()} is {cell[:40]!r}, which is not a plain"
+                    " number: write it like -1234.5"
+                ) from None
+        return values
+
+    def _coordinate(self, name: str) -> np.ndarray:
+        values = self.numbers(self.places[name], grouped=False)
+        values[np.isinf(values)] = np.nan
+        return values
+
+
+def read_points(path: str | Path) -> PointsTable:
+    """Read a table whose header names a longitude and a latitude, in degrees."""
+    with naming(path):
+        return read_table(Path(path))
+
+
+def read_table(path: Path) -> PointsTable:
+    encoding = _check_size(path)
+    with _open(path, "r", encoding) as file:
+        head = file.readlines(_HEAD_CHARACTERS)[:_TITLE_LINES]
+        skipped, delimiter = _find_header(head)
+        file.seek(0)
+        header, rows, lines = _read_rows(islice(file, skipped, None), delimiter, skipped)
+    table = PointsTable(header, rows, lines, delimiter, "\r\n" if head[skipped].endswith("\r\n") else "\n", encoding)
+    if len(beyond := np.flatnonzero(np.abs(table.lat) > 90.0005)):
+        line, lat, lon = lines[beyond[0]], table.lat[beyond[0]], table.lon[beyond[0]]
+        raise InputError(f"line {line}: the latitude {lat:g}, at longitude {lon:g}, is not between -90 and 90")
+    _ = table.lon  # so that a bad cell is refused now, under the file's name
+    return table
+
+
+def write_points(table: PointsTable, columns: Mapping[str, np.ndarray], path: str | Path) -> None:
+    """Write the table atomically, in its own dialect, with `columns` added. A NaN leaves its cell empty."""
+    added = unique_names([_as_text(name) for name in columns], [name.strip() for name in table.header])
+    decimal = table.decimal or "."
+    cells = [["" if x == "nan" else x.replace(".", decimal) for x in map(str, values)] for values in columns.values()]
+    with atomic_output(path) as temporary, _open(temporary, "w", table.encoding) as file:
+        writer = csv.writer(file, delimiter=table.delimiter, lineterminator=table.newline)
+        writer.writerow([*table.header, *added])
+        writer.writerows([*row, *new] for row, *new in zip(table.rows, *cells, strict=True))
+
+
+def _as_text(name: str) -> str:
+    """Keep a spreadsheet from taking a name for a formula."""
+    name = " ".join(name.split())
+    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
+
+
+def _open(path: Path, mode: str, encoding: str) -> IO[str]:
+    # Bytes of another encoding pass through unchanged.
+    return path.open(mode, encoding=encoding, errors="surrogateescape", newline="")
+
+
+def _check_size(path: Path) -> str:
+    """Refuse too large a file before parsing it, and return the encoding that keeps its byte-order mark, or none."""
+    if path.stat().st_size > MAX_CSV_BYTES:
+        raise InputError(f"the file is past the limit of {MAX_CSV_BYTES >> 30} GiB for CSV: split it")
+    with path.open("rb") as file:
+        marked = file.read(3) == codecs.BOM_UTF8
+        lines = sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
+    if lines > MAX_POINTS + _TITLE_LINES:
+        check_points(lines)
+    return "utf-8-sig" if marked else "utf-8"
+
+
+def _find_columns(header: Sequence[str]) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for role, pattern in _NAMES.items():
+        found = [place for place, name in enumerate(header) if re.fullmatch(pattern, name.strip("# \t\u00a0"), re.I)]
+        if len(found) > 1 and role in ("lon", "lat"):
+            raise InputError(f"both {header[found[0]]!r} and {header[found[1]]!r} name a coordinate: rename one")
+        places |= {role: found[0]} if found else {}
+    return places
+
+
+def _find_header(lines: Sequence[str]) -> tuple[int, str]:
+    """Return how many lines stand above the header, and the delimiter."""
+    for number, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+            if {"lon", "lat"} <= _find_columns(cells).keys():
+                return number, delimiter
+    raise InputError("no header row names the columns lon and lat: add one, and save the file as CSV in UTF-8")
+
+
+def _read_rows(text: Iterator[str], delimiter: str, skipped: int) -> tuple[list[str], list[list[str]], list[int]]:
+    reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True)
+    rows, lines = [], []
+    try:
+        header = next(reader)
+        check_columns(width := len(header))
+        for row in reader:
+            if len(row) != width:
+                if "".join(row[width:]).strip():
+                    raise csv.Error(f"it has {len(row)} cells, and the header has {width}")
+                row = row[:width] + [""] * (width - len(row))
+            if "".join(row).strip():
+                rows.append(row)
+                lines.append(skipped + reader.line_num)
+    except csv.Error as error:
+        raise InputError(f"line {skipped + reader.line_num} is not well-formed CSV: {error}") from None
+    return header, rows, lines
+
+
+def _decimal_of(cells: Sequence[str]) -> str | None:
+    """Return the mark of the first number in which it cannot be grouping thousands."""
+    for cell in cells:
+        for mark, other in (".,", ",."):
+            if mark in cell and not re.fullmatch(_GROUPED[other], cell):
+                return mark
+    return None
+
+
+def _number(cell: str, decimal: str | None, grouped: bool) -> float:
+    if cell.lower() in _MISSING:
+        return np.nan
+    cell = cell.translate(_PLAIN)
+    if grouped and decimal is not None and re.fullmatch(_GROUPED[decimal], cell):
+        cell = cell.replace("," if decimal == "." else ".", "")
+    elif grouped and decimal is None and any(re.fullmatch(form, cell) for form in _GROUPED.values()):
+        raise ValueError("1.234 is either of two numbers")
+    return float(cell.replace(",", "."))

@@ -1,0 +1,82 @@
+"""How columns go into a file: each in its own type, with a mark for the integers that are missing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fasthp.io.source import Source
+
+_CANDIDATES = 256  # numbers at the end of a type's range, of which the first unused one marks a gap
+
+
+@dataclass(frozen=True)
+class Storage:
+    dtype: np.dtype
+    sentinel: int | None = None  # in a column of integers that has gaps
+
+    @property
+    def gap(self) -> Any:
+        return np.nan if self.dtype.kind == "f" else self.sentinel or 0
+
+    def encode(self, column: np.ndarray) -> np.ndarray:
+        return np.ma.filled(column.astype(self.dtype, copy=False), self.gap)
+
+
+def plan_storage(source: Source, *, gaps: bool = False) -> list[Storage]:
+    """Choose each column's storage. That takes a pass over a map with integers. `gaps` says that more will be added."""
+    dtypes = [np.dtype(column.dtype) for column in source.info.columns]
+    surveys = {place: _Survey(dtype, gaps) for place, dtype in enumerate(dtypes) if dtype.kind != "f"}
+    for step in source.steps() if surveys else ():
+        for block in step.blocks():
+            _, columns = listed_rows(step, block)
+            for place, survey in surveys.items():
+                survey.add(columns[place])
+    floats = [Storage(column.float_dtype) for column in source.info.columns]
+    return [surveys[place].storage() if place in surveys else plain for place, plain in enumerate(floats)]
+
+
+def listed_rows(source: Source, block: tuple[int, int]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return the pixels of a block that an output lists, and each column's values there, integers exactly."""
+    if all(np.dtype(column.dtype).kind == "f" for column in source.info.columns):
+        pixels, values = source.read_pixels(*block)
+        return pixels, list(values)
+    pixels, columns = source.read_exact(*block)
+    if not source.info.partial:
+        return pixels, columns
+    listed = ~np.all([np.isnan(c) if c.dtype.kind == "f" else np.ma.getmaskarray(c) for c in columns], axis=0)
+    return pixels[listed], [column[listed] for column in columns]
+
+
+def stored_rows(
+    source: Source, storages: Sequence[Storage], blocks: Iterator[tuple[int, int]]
+) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+    for block in blocks:
+        pixels, columns = listed_rows(source, block)
+        yield pixels, [storage.encode(column) for storage, column in zip(storages, columns, strict=True)]
+
+
+class _Survey:
+    """Whether a column of integers or truth values has gaps, and which numbers are free to mark them."""
+
+    def __init__(self, dtype: np.dtype, has_gaps: bool) -> None:
+        self._dtype, self._has_gaps = dtype, has_gaps
+        self._marked = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        limits = np.iinfo(self._marked)
+        low = limits.min if limits.min else limits.max + 1 - _CANDIDATES
+        self._range = low, low + _CANDIDATES - 1
+        self._free = set(range(low, low + _CANDIDATES)) - {0}
+
+    def add(self, column: np.ndarray) -> None:
+        self._has_gaps |= bool(np.ma.is_masked(column))
+        values = np.ma.compressed(column)
+        self._free -= set(np.unique(values[(values >= self._range[0]) & (values <= self._range[1])]).tolist())
+
+    def storage(self) -> Storage:
+        if not self._has_gaps:
+            return Storage(self._dtype)
+        if self._free:
+            return Storage(self._marked, max(self._free, key=abs))
+        wider = np.result_type(self._marked, np.int8 if self._marked.kind == "u" else f"u{self._marked.itemsize}")
+        return Storage(wider, np.iinfo(wider).min if wider.kind == "i" else None)
