@@ -137,6 +137,11 @@ def test_names_that_a_store_cannot_use(tmp_path):
     assert set(xr.open_zarr(store).data_vars) == {"S_N", "cell_", ".._", "s_n_"}
 
 
+def test_columns_named_like_coordinates_are_columns(tmp_path):
+    path = save(tmp_path, dict.fromkeys(["LAT", "LON", "cells", "time"], np.arange(12)), ORDERING="RING")
+    assert_same_map(path, convert(path))
+
+
 def flip_byte(path, place):
     data = bytearray(path.read_bytes())
     data[place] ^= 1

@@ -240,6 +240,13 @@ def test_nested_file_is_not_held_whole(tmp_path):
     assert peak_bytes_of_reading(path) < path.stat().st_size / 2
 
 
+def test_only_the_chosen_column_of_ten_is_held(tmp_path):
+    columns = [fits.Column(f"C{place}", "E", array=np.full(12 * 512**2, place, "f4")) for place in range(10)]
+    path = save(tmp_path / "map.fits", table(columns, ORDERING="RING", NSIDE=512, COORDSYS="GALACTIC"))
+    assert peak_bytes_of_reading(path) < path.stat().st_size / 3
+    assert_array_equal(open_map(path, fields="c7").read(0, 9), 7)
+
+
 @pytest.mark.parametrize(
     ("pixels", "message"), [([1, 1], "more than once"), ([-1], "no pixels"), ([12288], "Nside 32")]
 )

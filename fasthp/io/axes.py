@@ -43,7 +43,7 @@ def role(variable: Variable) -> str | None:
         return None
     for name, units in _UNITS.items():
         stated = variable.text("standard_name") == name or re.fullmatch(units, variable.text("units"), re.I)
-        if stated or re.fullmatch(_NAMES[name], variable.name, re.I):
+        if stated or (re.fullmatch(_NAMES[name], variable.name, re.I) and not variable.text("grid_mapping")):
             return name
     return None
 

@@ -13,7 +13,7 @@ from fasthp.io.variables import Attributes, Group, Variable
 from fasthp.sphere.grids import Healpix
 
 INDEX_ATTRIBUTES = {"standard_name": "healpix_index"}
-_INDEX_NAMES = ("cell", "cells", "cell_ids")
+INDEX_NAMES = ("cell", "cells", "cell_ids")
 _CELL_DIMENSION = r".*(cell|pix|face).*|values?"
 
 
@@ -38,24 +38,32 @@ class Cells:
             if self.index is not None:
                 found = self.index.sizes == {dim: size}
             else:
-                likely = self.stated or len(variable.dims) == 1 or re.fullmatch(_CELL_DIMENSION, dim, re.I)
-                found = bool(likely and nside_of(size)) and not is_time(dim, self._group)
+                named = re.fullmatch(_CELL_DIMENSION, dim, re.I) is not None
+                if (nside := self._stated_nside()) is not None:
+                    found = named or size == 12 * nside**2
+                else:
+                    found = bool(nside_of(size)) and (named or len(variable.dims) == 1 or bool(self.stated))
+                found &= not is_time(dim, self._group)
             if found:
                 return Space({dim: size})
         return None
 
     def locate(self, space: Space, choices: Choices, *, is_sorted: bool = False) -> tuple[Healpix, np.ndarray | None]:
         """Return the grid, and the pixel of each entry, or None for a full sky in order."""
-        grid = Healpix(self._nside(space.size), choices.nest(self.ordering))
+        nside = nside_of(space.size) if (stated := self._stated_nside()) is None else stated
+        if nside is None:
+            raise InputError(f"no Nside is stated, and {space.size:,} cells are not a full sky: add healpix_nside")
+        grid = Healpix(nside, choices.nest(self.ordering))
         check_nside(grid.nside, nest=grid.nest)
         if space.size == grid.size and (self.index is None or is_sorted):
             return grid, None
         if self.index is None or space.size > grid.size:
-            raise InputError(f"the map has {space.size:,} cells and no index of them, but {grid} has {grid.size:,}")
+            unlisted = " and no index of them" * (space.size < grid.size)
+            raise InputError(f"the map has {space.size:,} cells{unlisted}, but {grid} has {grid.size:,}")
         pixels = self.index.read()
         return grid, None if space.size == grid.size and np.array_equal(pixels, np.arange(grid.size)) else pixels
 
-    def _nside(self, length: int) -> int:
+    def _stated_nside(self) -> int | None:
         for key in ("healpix_nside", "nside"):
             if key in self.stated:
                 return whole_number(self.stated[key], key)
@@ -65,9 +73,7 @@ class Cells:
                 if not 0 <= level < 30:
                     raise InputError(f"{key} is {level}, which is no HEALPix level")
                 return 1 << level
-        if nside := nside_of(length):
-            return nside
-        raise InputError(f"no Nside is stated, and {length:,} cells are not a full sky: add healpix_nside")
+        return None
 
 
 def describes_healpix(attributes: Attributes) -> bool:
@@ -91,4 +97,5 @@ def grid_attributes(grid: Healpix) -> tuple[Attributes, Attributes | None]:
 
 def _is_index(variable: Variable) -> bool:
     declared = variable.text("standard_name") == "healpix_index" or variable.text("grid_name") == "healpix"
-    return len(variable.dims) == 1 and (declared or (variable.name in _INDEX_NAMES and variable.dtype.kind in "iu"))
+    named = variable.name in INDEX_NAMES and variable.dtype.kind in "iu" and not variable.text("grid_mapping")
+    return len(variable.dims) == 1 and (declared or named)

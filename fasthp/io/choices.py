@@ -53,7 +53,8 @@ def find_column(names: Sequence[str], field: str | int) -> int | None:
     """Return the place of a column given by its exact name, its name in any letter case, or its index."""
     text = str(field).strip()
     if isinstance(field, str):
-        for candidates, wanted in ((list(names), text), ([name.casefold() for name in names], text.casefold())):
+        folded = [name.casefold() for name in names]
+        for candidates, wanted in ((list(names), field), (list(names), text), (folded, text.casefold())):
             if wanted in candidates:
                 return candidates.index(wanted)
     return int(text) if text.isdecimal() and int(text) < len(names) else None

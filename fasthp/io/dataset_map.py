@@ -15,7 +15,7 @@ from fasthp.io.cells import Cells, describes_healpix
 from fasthp.io.choices import Choices, list_columns, nside_of
 from fasthp.io.map_info import Cards, Column, MapInfo, check_columns, check_points, check_sides, is_numeric
 from fasthp.io.record import CARDS_KEY, MAX_COORDINATE_SIZE, NAME_KEY, Coordinate, Record
-from fasthp.io.selection import TimeAxis, as_text, list_values, select
+from fasthp.io.selection import TimeAxis, exact_values, list_values, select
 from fasthp.io.source import Series, Source
 from fasthp.io.step_tables import Arrangement, StepReader, StepTable
 from fasthp.io.table import StoredMap, TableMap
@@ -131,6 +131,10 @@ class DatasetMap(StoredMap):
             grid, flips = axes.latlon_grid(axes.degrees(space.lat), axes.degrees(space.lon), means=means)
             return grid, replace(arrangement, flips=flips), None
         check_points(space.size)
+        if len(space.sizes) > 2 and any(
+            size > 1 and axes.is_time(dim, self._group) for dim, size in space.sizes.items()
+        ):
+            raise InputError(f"{space.lat.name} changes with time: keep one step, or regrid the file")
         points, kept = axes.scattered_grid(axes.degrees(space.lat).ravel(), axes.degrees(space.lon).ravel())
         return points, replace(arrangement, kept=kept), None
 
@@ -145,10 +149,10 @@ class DatasetMap(StoredMap):
     ) -> Record:
         space, coordinates = how.space, self._coordinates(chosen, dims, how)
         names = {} if axis is None else {"time": axis.coordinate}
-        if axis is not None and axis.coordinate not in coordinates:
-            coordinates[axis.dim] = Coordinate((axis.dim,), np.arange(len(axis.places)))
-        elif axis is not None and not is_numeric(coordinates[axis.coordinate].values.dtype):
-            coordinates[f"{axis.dim}_label"] = coordinates[axis.dim]
+        if axis is not None and not (
+            axis.coordinate in coordinates and is_numeric(coordinates[axis.coordinate].values.dtype)
+        ):
+            coordinates |= {f"{axis.dim}_label": coordinates[axis.dim]} if axis.dim in coordinates else {}
             coordinates[axis.dim] = Coordinate((axis.dim,), np.arange(len(axis.places)))
         if space.is_grid and space.lat and space.lon:
             names |= {"lat": space.lat.name, "lon": space.lon.name}
@@ -178,7 +182,7 @@ class DatasetMap(StoredMap):
         kept |= {name for name, v in variables.items() if describes_healpix(v.attributes) and math.prod(v.shape) == 1}
         kept |= {variables[name].text(key) for name in kept & variables.keys() for key in BOUNDS_KEYS}
         return {
-            name: _coordinate(variable, how.picks)
+            name: _coordinate(variable, how.picks, whole=set(variable.dims) <= space.sizes.keys())
             for name, variable in variables.items()
             if name in kept
             and not space.sizes.keys() <= set(variable.dims)
@@ -186,14 +190,10 @@ class DatasetMap(StoredMap):
         }
 
 
-def _coordinate(variable: Variable, picks: Picks) -> Coordinate:
-    values = variable.read(picks)
-    if not is_numeric(values.dtype):
-        values = as_text(values)
-    elif values.size:
-        values = variable.coding.exact(values.ravel()).reshape(values.shape)
-    attributes = _lasting(variable.attributes, _PACKING_KEYS - {"dtype"})
-    return Coordinate(variable.dims, values, attributes)
+def _coordinate(variable: Variable, picks: Picks, *, whole: bool = False) -> Coordinate:
+    """`whole` says that no output has only a part of it."""
+    stale = _PACKING_KEYS - {"dtype"} | (set() if whole else {"actual_range"})
+    return Coordinate(variable.dims, exact_values(variable, picks), _lasting(variable.attributes, stale))
 
 
 def _lasting(attributes: Attributes, stale: set[str]) -> Attributes:

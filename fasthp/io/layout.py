@@ -1,6 +1,7 @@
 """A map as named arrays: its input's coordinates and attributes where they still fit, and plain CF ones elsewhere."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.io.cells import INDEX_NAMES
 from fasthp.io.frames import Frame, output_frame
 from fasthp.io.ordering import nest_to_ring
 from fasthp.io.record import CARDS_KEY, NAME_KEY, Coordinate
@@ -32,7 +34,7 @@ class Output:
 
 
 class Layout:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, as_folders: bool = False) -> None:
         self._source, info = source, source.info
         self._frame: Frame = output_frame(info, lambda: _listed_pixels(source))
         record = self._frame.record
@@ -41,8 +43,8 @@ class Layout:
         self.sizes |= {d: n for c in record.coordinates.values() for d, n in zip(c.dims, c.values.shape, strict=True)}
         self.coordinates = {name: self._without_dead_links(c) for name, c in record.coordinates.items()}
         self.attributes = record.attributes | ({CARDS_KEY: json.dumps(info.cards)} if info.cards else {})
-        names = variable_names([column.name for column in info.columns], [*self.sizes, *self.coordinates])
-        storages = plan_storage(source, gaps=info.partial)
+        names = _variable_names([c.name for c in info.columns], [*self.sizes, *self.coordinates], as_folders)
+        storages = plan_storage(source, length=math.prod(self._frame.sizes.values()))
         self.outputs = [self._output(*entry) for entry in zip(range(len(names)), names, storages, strict=True)]
 
     def slabs(self, *, progress: bool) -> Iterator[tuple[Output, Key, np.ndarray]]:
@@ -108,11 +110,10 @@ def safe_name(name: str) -> str:
     return name if re.match(r"(?!__)\w", name) else f"x{name}"
 
 
-def variable_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
-    if any(name != safe_name(name) for name in taken):
-        unusable = next(name for name in taken if name != safe_name(name))
-        raise InputError(f"a dimension or coordinate cannot be named {unusable!r}: rename it in the input")
-    return unique_names([safe_name(name) for name in names], [*taken, "zarr.json"])
+def _variable_names(names: Sequence[str], taken: Sequence[str], as_folders: bool) -> list[str]:
+    if unusable := [name for name in taken if name != safe_name(name) or name == "zarr.json"]:
+        raise InputError(f"a dimension or coordinate cannot be named {unusable[0]!r}: rename it in the input")
+    return unique_names([safe_name(name) for name in names], [*taken, *INDEX_NAMES, "zarr.json"], any_case=as_folders)
 
 
 def _counted(step: Source, done: Progress) -> Iterator[tuple[int, int]]:

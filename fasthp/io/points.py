@@ -2,25 +2,28 @@
 
 import codecs
 import csv
+import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.locations import naming
-from fasthp.io.map_info import MAX_POINTS, check_columns, check_points
+from fasthp.io.map_info import check_columns
 from fasthp.io.outputs import atomic_output
 from fasthp.io.variables import unique_names
 
+MAX_CSV_LINES = 10_000_000
 MAX_CSV_BYTES = 2 << 30
 _TITLE_LINES = 200
 _HEAD_CHARACTERS = 1 << 20
+_LONGEST_TIME = 48  # every text of an array takes the room of the longest
 _DELIMITERS = ",;\t|"
 _UNIT = r"([ _]*[(\[].*[)\]]|[ _]*(°.?|deg(rees?)?|dd))?"
 _NAMES = {
@@ -29,6 +32,8 @@ _NAMES = {
     "time": r"(time|date[ _/]?time|timestamp|valid[ _]time)( ?\(?utc\)?)?",
     "date": r"date",
 }
+_DEGREES = r"[(\[]?(°|deg)\D*"
+_TOTAL = r"(grand )?(totals?|sum):?"
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "--"}
 _PLAIN = str.maketrans("\u2212", "-", "°\u00a0\u202f'\u2019")  # a typeset minus; marks that group thousands
 _GROUPED = {".": r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", ",": r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"}
@@ -37,7 +42,7 @@ _GROUPED = {".": r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", ",": r"[+-]?[1-9]\d{0,2}
 @dataclass(frozen=True)
 class PointsTable:
     header: list[str]
-    rows: list[list[str]]  # each as long as the header
+    rows: list[tuple[str, ...]]  # each as long as the header
     lines: list[int]  # of the rows, in the file
     delimiter: str
     newline: str
@@ -64,7 +69,8 @@ class PointsTable:
             del columns[0]  # the time is not a time of day alone
         if not columns:
             return None
-        return np.array([" ".join(cells).strip().replace(",", ".") for cells in zip(*columns, strict=True)], str)
+        texts = (" ".join(cells).strip().replace(",", ".") for cells in zip(*columns, strict=True))
+        return np.array([text[:_LONGEST_TIME] for text in texts], str)
 
     @cached_property
     def decimal(self) -> str | None:
@@ -75,8 +81,20 @@ class PointsTable:
                     return mark
         return "." if self.delimiter == "," else None
 
+    @cached_property
+    def units(self) -> tuple[str, ...] | None:
+        """The row of units, which some data servers put under the header."""
+        stated = self.rows and re.fullmatch(_DEGREES, self.rows[0][self.places["lon"]].strip(), re.I)
+        return self.rows[0] if stated else None
+
     def cells(self, place: int) -> list[str]:
-        return [row[place].strip() for row in self.rows]
+        """Return a column's texts. A row of units or of totals is no point, so its cells count as empty."""
+        cells = [row[place].strip() for row in self.rows]
+        if self.units is not None:
+            cells[0] = ""
+        if cells and any(re.fullmatch(_TOTAL, cell.strip(), re.I) for cell in self.rows[-1]):
+            cells[-1] = ""
+        return cells
 
     def has_numbers(self, place: int) -> bool:
         cells = (row[place].strip() for row in self.rows)
@@ -118,10 +136,12 @@ def read_points(path: str | Path) -> PointsTable:
 def read_table(path: Path) -> PointsTable:
     encoding = _check_size(path)
     with _open(path, "r", encoding) as file:
-        head = file.readlines(_HEAD_CHARACTERS)[:_TITLE_LINES]
+        head = io.StringIO(file.read(_HEAD_CHARACTERS), newline="").readlines()[:_TITLE_LINES]
         skipped, delimiter = _find_header(head)
         file.seek(0)
-        header, rows, lines = _read_rows(islice(file, skipped, None), delimiter, skipped)
+        padded = f"{delimiter} " in head[skipped]  # elsewhere, a cell's first space is its own
+        reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=padded)
+        header, rows, lines = _read_rows(reader, skipped)
     table = PointsTable(header, rows, lines, delimiter, "\r\n" if head[skipped].endswith("\r\n") else "\n", encoding)
     if len(beyond := np.flatnonzero(np.abs(table.lat) > 90.0005)):
         line, lat, lon = lines[beyond[0]], table.lat[beyond[0]], table.lon[beyond[0]]
@@ -158,9 +178,9 @@ def _check_size(path: Path) -> str:
         raise InputError(f"the file is past the limit of {MAX_CSV_BYTES >> 30} GiB for CSV: split it")
     with path.open("rb") as file:
         marked = file.read(3) == codecs.BOM_UTF8
-        lines = sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
-    if lines > MAX_POINTS + _TITLE_LINES:
-        check_points(lines)
+        lines = sum(max(map(block.count, b"\r\n")) for block in iter(lambda: file.read(1 << 20), b""))
+    if lines > MAX_CSV_LINES + _TITLE_LINES:
+        raise InputError(f"{lines:,} lines are past the limit of {MAX_CSV_LINES:,} points for CSV: split the file")
     return "utf-8-sig" if marked else "utf-8"
 
 
@@ -184,8 +204,7 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
     raise InputError("no header row names the columns lon and lat: add one, and save the file as CSV in UTF-8")
 
 
-def _read_rows(text: Iterator[str], delimiter: str, skipped: int) -> tuple[list[str], list[list[str]], list[int]]:
-    reader = csv.reader(text, delimiter=delimiter, strict=True, skipinitialspace=True)
+def _read_rows(reader: Any, skipped: int) -> tuple[list[str], list[tuple[str, ...]], list[int]]:
     rows, lines = [], []
     try:
         header = next(reader)
@@ -196,7 +215,7 @@ def _read_rows(text: Iterator[str], delimiter: str, skipped: int) -> tuple[list[
                     raise csv.Error(f"it has {len(row)} cells, and the header has {width}")
                 row = row[:width] + [""] * (width - len(row))
             if "".join(row).strip():
-                rows.append(row)
+                rows.append(tuple(row))  # unlike a list, the garbage collector stops visiting it
                 lines.append(skipped + reader.line_num)
     except csv.Error as error:
         raise InputError(f"line {skipped + reader.line_num} is not well-formed CSV: {error}") from None

@@ -20,7 +20,7 @@ class PointsMap(StoredMap):
 
     def __init__(self, path: Path) -> None:
         self._table = table = read_table(path)
-        self._header = [name.strip().encode(errors="replace").decode() for name in table.header]
+        self._header = [_as_unicode(name) for name in table.header]
         others = [place for place, name in enumerate(self._header) if name and place not in table.places.values()]
         self._values = [place for place in others if table.has_numbers(place)]
         if not self._values:
@@ -38,7 +38,8 @@ class PointsMap(StoredMap):
         chosen, rows = choices.columns(names), self._rows(choices)
         grid, known = scattered_grid(self._table.lat[rows], self._table.lon[rows])
         values = [self._table.numbers(self._values[place])[rows[known]] for place in chosen]
-        columns = tuple(Column(names[place], dtype="float64") for place in chosen)
+        units = [_as_unicode(unit) for unit in self._table.units or [""] * len(self._header)]
+        columns = tuple(Column(names[place], units[self._values[place]], "float64") for place in chosen)
         info = MapInfo(grid, columns, dataset=Record().to_json())
         return TableMap(info, ArrayTable(values), [Coding(np.dtype(np.float64))] * len(values), nest=True)
 
@@ -50,15 +51,20 @@ class PointsMap(StoredMap):
             if name.casefold() == "time" and table.time is not None:
                 cells = table.time
             elif place is not None:
-                cells = np.array(table.cells(place), str)
+                cells = np.array(table.cells(place), object)
             else:
                 raise InputError(f"there is no column {name!r} to select by; the columns are {', '.join(self._header)}")
             kept &= cells == str(value).strip()
             if not kept.any():
                 raise InputError(f"no row has {name}={value}; some have {', '.join(np.unique(cells)[:6])}")
+        kept &= np.isfinite(table.lon + table.lat)
         if table.time is not None and len(times := np.unique(table.time[kept])) > 1 and not choices.first_of_each:
             raise InputError(
                 f"the points have {len(times):,} times, and make one map: choose with --select time=VALUE, such as"
                 f" {times[-1]!s}, or rename that column to use them all"
             )
         return np.flatnonzero(kept)
+
+
+def _as_unicode(cell: str) -> str:
+    return cell.strip().encode(errors="replace").decode()

@@ -76,14 +76,23 @@ class Record:
         return record
 
     def _check(self) -> None:
-        named = {*self.space, self.time} - {None} <= set(self.dims) and len(set(self.dims)) == len(self.dims)
-        expected = {"lat": self.space[:1], "lon": self.space[1:], "index": self.space}
-        for axis, name in self.axes.items():
-            coordinate = self.coordinates[name]
-            named &= is_numeric(coordinate.values.dtype)
-            named &= self.time in coordinate.dims if axis == "time" else coordinate.dims == expected[axis]
-        if not named or ("lat" in self.axes) != ("lon" in self.axes):
+        sizes = {dim: 1 for dim in self.dims if dim not in (*self.space, self.time)}
+        for coordinate in self.coordinates.values():
+            for dim, size in zip(coordinate.dims, coordinate.values.shape, strict=True):
+                if sizes.setdefault(dim, size) != size or not (size or (self.healpix and dim in self.space)):
+                    raise ValueError(f"the length of {dim} is impossible")
+        lists = (self.dims, self.space, *(coordinate.dims for coordinate in self.coordinates.values()))
+        distinct = all(len(set(dims)) == len(dims) for dims in lists)
+        named = {*self.space, self.time} - {None} <= set(self.dims) and self.time not in self.space
+        paired = ("lat" in self.axes) == ("lon" in self.axes) and not (self.healpix and "lat" in self.axes)
+        if not (distinct and named and paired and all(map(self._is_in_place, self.axes))):
             raise ValueError("its axes and dimensions disagree")
+
+    def _is_in_place(self, axis: str) -> bool:
+        coordinate = self.coordinates[self.axes[axis]]
+        dims = tuple(dim for dim, size in zip(coordinate.dims, coordinate.values.shape, strict=True) if size != 1)
+        expected = {"lat": self.space[:1], "lon": self.space[1:], "index": self.space, "time": (self.time,)}[axis]
+        return is_numeric(coordinate.values.dtype) and expected == (dims if axis == "time" else coordinate.dims)
 
 
 def _unpack_coordinate(dims: list[str], values: dict[str, Any], attributes: Attributes) -> Coordinate:

@@ -10,8 +10,11 @@ from fasthp.errors import InputError
 from fasthp.io.axes import is_time
 from fasthp.io.choices import Choices
 from fasthp.io.map_info import MAX_STEPS, Times, is_numeric
-from fasthp.io.times import find_steps, format_time, has_dates
+from fasthp.io.times import find_steps, format_time, has_dates, parse_times
 from fasthp.io.variables import Group, Picks, Variable
+
+_TIME_ALIASES = ("valid_time", "time")
+_MOST_LISTED = 40
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ def select(group: Group, sizes: Mapping[str, int], choices: Choices) -> tuple[Pi
             raise InputError(f"the dimension {dim} has {size:,} entries, and must have from 1 to {MAX_STEPS:,}")
     picks: dict[str, slice] = {}
     for name, value in choices.select.items():
+        if np.asarray(value).ndim:
+            raise InputError(f"select takes one value of {name}, not several")
         if found := _find_dimension(group, sizes, name):
             picks[found] = _pick(group, found, sizes[found], value, picks)
         elif not (choices.lenient or _is_scalar_coordinate(group, name, value)):
@@ -43,12 +48,16 @@ def select(group: Group, sizes: Mapping[str, int], choices: Choices) -> tuple[Pi
 
 
 def list_values(group: Group, dim: str, size: int) -> str:
-    """Return the values along a dimension, or the ends of a long list of them."""
-    own, labels = _own_coordinate(group, dim), _labels(group, dim, size)
-    shown = labels if size <= 40 else np.concatenate([labels[:4], labels[-2:]])
-    times = _times(own, ())
-    texts = [format_time(label, times) if has_dates(times) else str(label).removesuffix(".0") for label in shown]
-    return ", ".join(texts if size <= 40 else [*texts[:4], "...", *texts[4:]])
+    return _listed(_labels(group, dim, size), _own_coordinate(group, dim))
+
+
+def _listed(labels: np.ndarray, coordinate: Variable | None) -> str:
+    """Return the values as `--select` takes them, or the ends of a long list of them."""
+    if len(labels) > _MOST_LISTED:
+        return f"{_listed(labels[:4], coordinate)}, ..., {_listed(labels[-2:], coordinate)}"
+    times = _times(coordinate, ())
+    dated = has_dates(times) and labels.dtype.kind != "U"
+    return ", ".join(format_time(label, times) if dated else str(label).removesuffix(".0") for label in labels)
 
 
 def _own_coordinate(group: Group, dim: str) -> Variable | None:
@@ -58,44 +67,53 @@ def _own_coordinate(group: Group, dim: str) -> Variable | None:
 
 def _labels(group: Group, dim: str, size: int) -> np.ndarray:
     own = _own_coordinate(group, dim)
-    if own is None:
-        return np.arange(size)
-    return own.coding.exact(own.read()) if is_numeric(own.dtype) else as_text(own.read())
+    return np.arange(size) if own is None else exact_values(own)
 
 
-def as_text(values: np.ndarray) -> np.ndarray:
-    texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.flat]
-    return np.array(texts, str).reshape(values.shape)
+def exact_values(coordinate: Variable, picks: Picks | None = None) -> np.ndarray:
+    """Return a coordinate's unpacked numbers in their own type, or else its texts."""
+    stored = coordinate.read(picks)
+    if is_numeric(stored.dtype):
+        return coordinate.coding.exact(stored.ravel()).reshape(stored.shape) if stored.size else stored
+    texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in stored.flat]
+    return np.array(texts, str).reshape(stored.shape)
 
 
 def _find_dimension(group: Group, sizes: Mapping[str, int], name: str) -> str | None:
     named = [dim for dim in sizes if dim == name] or [dim for dim in sizes if dim.casefold() == name.casefold()]
-    if not named and name.casefold() == "time":
+    if not named and name.casefold() in _TIME_ALIASES:
         named = [dim for dim in sizes if is_time(dim, group)]
     return named[0] if named else None
 
 
 def _is_scalar_coordinate(group: Group, name: str, value: object) -> bool:
     """Whether the value is already selected, as GRIB files and xarray leave it."""
-    scalar = group.variables.get(name)
-    if scalar is None or scalar.dims or not is_numeric(scalar.dtype):
-        return False
-    return bool(find_steps(value, _times(scalar, (float(scalar.floats()),))))
+    for alias in _TIME_ALIASES if name == "time" else [name]:
+        scalar = group.variables.get(alias)
+        if scalar is not None and not scalar.dims:
+            if len(_matches(labels := exact_values(scalar).ravel(), _times(scalar, (0,)), value)):
+                return True
+            if alias == name:
+                raise InputError(f"{name} has no value {value}; its only value is {_listed(labels, scalar)}")
+    return False
 
 
 def _pick(group: Group, dim: str, size: int, value: object, picks: Picks) -> slice:
-    labels = _labels(group, dim, size)
-    if is_time(dim, group) and labels.dtype.kind != "U" and has_dates(_times(_own_coordinate(group, dim), ())):
-        axis = _time_axis(group, dim, size, picks)
+    matches = _matches(_labels(group, dim, size), _times(_own_coordinate(group, dim), (0,)), value)
+    if not len(matches) and is_time(dim, group) and has_dates((axis := _time_axis(group, dim, size, picks)).times):
         matches = axis.places[find_steps(value, axis.times)]
-    else:
-        matches = np.flatnonzero(labels.astype(str) == str(value).strip())
-        if labels.dtype.kind != "U":
-            with suppress(ValueError):  # a list rounds what the user copies from it
-                matches = np.flatnonzero(np.isclose(labels, float(str(value)), 1e-7 * (labels.dtype.kind == "f"), 0))
     if not len(matches):
         raise InputError(f"{dim} has no value {value}; its values are {list_values(group, dim, size)}")
     return slice(int(matches[0]), int(matches[0]) + 1)
+
+
+def _matches(labels: np.ndarray, times: Times, value: object) -> np.ndarray:
+    if labels.dtype.kind == "U":
+        return np.flatnonzero(labels == str(value).strip())
+    with suppress(InputError):  # a number is rounded as the labels are
+        wanted = parse_times(value, times).astype(labels.dtype if labels.dtype.kind == "f" else np.float64)
+        return np.flatnonzero(np.isclose(labels, wanted, 1e-12, 0))
+    return np.empty(0, int)
 
 
 def _time_axis(group: Group, dim: str, size: int, picks: Picks) -> TimeAxis:

@@ -24,15 +24,22 @@ class Storage:
         return np.ma.filled(column.astype(self.dtype, copy=False), self.gap)
 
 
-def plan_storage(source: Source, *, gaps: bool = False) -> list[Storage]:
-    """Choose each column's storage. That takes a pass over a map with integers. `gaps` says that more will be added."""
+def plan_storage(source: Source, *, length: int = 0) -> list[Storage]:
+    """Choose each column's storage, which takes a pass over a map with integers.
+
+    A step that lists fewer than `length` pixels has gaps for the rest.
+    """
     dtypes = [np.dtype(column.dtype) for column in source.info.columns]
-    surveys = {place: _Survey(dtype, gaps) for place, dtype in enumerate(dtypes) if dtype.kind != "f"}
+    surveys = {place: _Survey(dtype) for place, dtype in enumerate(dtypes) if dtype.kind != "f"}
     for step in source.steps() if surveys else ():
+        listed = 0
         for block in step.blocks():
-            _, columns = listed_rows(step, block)
+            pixels, columns = listed_rows(step, block)
+            listed += len(pixels)
             for place, survey in surveys.items():
                 survey.add(columns[place])
+        for survey in surveys.values():
+            survey.has_gaps |= listed < length
     floats = [Storage(column.float_dtype) for column in source.info.columns]
     return [surveys[place].storage() if place in surveys else plain for place, plain in enumerate(floats)]
 
@@ -60,8 +67,8 @@ def stored_rows(
 class _Survey:
     """Whether a column of integers or truth values has gaps, and which numbers are free to mark them."""
 
-    def __init__(self, dtype: np.dtype, has_gaps: bool) -> None:
-        self._dtype, self._has_gaps = dtype, has_gaps
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype, self.has_gaps = dtype, False
         self._marked = np.dtype(np.uint8) if dtype.kind == "b" else dtype
         limits = np.iinfo(self._marked)
         low = limits.min if limits.min else limits.max + 1 - _CANDIDATES
@@ -69,12 +76,12 @@ class _Survey:
         self._free = set(range(low, low + _CANDIDATES)) - {0}
 
     def add(self, column: np.ndarray) -> None:
-        self._has_gaps |= bool(np.ma.is_masked(column))
+        self.has_gaps |= bool(np.ma.is_masked(column))
         values = np.ma.compressed(column)
         self._free -= set(np.unique(values[(values >= self._range[0]) & (values <= self._range[1])]).tolist())
 
     def storage(self) -> Storage:
-        if not self._has_gaps:
+        if not self.has_gaps:
             return Storage(self._dtype)
         if self._free:
             return Storage(self._marked, max(self._free, key=abs))

@@ -16,6 +16,7 @@ _DATE = re.compile(
     r"(-?\d{4,})[-/.](\d\d?)(?:[-/.](\d\d?)(?:[T ]+(\d\d?)(?::(\d\d?)(?::(\d\d?)(?:[.,](\d+))?)?)?)?)?"
     r" ?(?:Z|UTC|([+-])(\d\d):?(\d\d)?)?"
 )
+_DAY_FIRST = re.compile(r"^(\d\d?)\.(\d\d?)\.(\d{4})")  # with slashes, the month may be first
 _NEAR = 1e-3  # of the shortest step: how near a time must be to count as a step
 
 
@@ -130,8 +131,10 @@ def _one_by_one(texts: np.ndarray, times: Times) -> np.ndarray:
         try:
             numbers[place] = float(text)
         except ValueError:
-            if not (match := _DATE.fullmatch(text)):
-                raise InputError(f"the time {text!r} is neither a number nor a date like 2024-01-31T18:00") from None
+            if not (match := _DATE.fullmatch(_DAY_FIRST.sub(r"\3-\2-\1", text))):
+                raise InputError(
+                    f"the time {text!r} is neither a number nor a date, year first, like 2024-01-31T18:00"
+                ) from None
             matches[place] = match
     if matches:
         with _calendar_options(times) as options:

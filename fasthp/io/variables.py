@@ -81,13 +81,14 @@ class Group:
         return {name: variable for name, variable in self.variables.items() if name in named}
 
 
-def unique_names(names: Sequence[str], taken: Sequence[str]) -> list[str]:
-    """Append `_` to the names that are taken, in any letter case, as some disks and programs ignore that."""
-    used, unique = {name.casefold() for name in taken}, []
+def unique_names(names: Sequence[str], taken: Sequence[str], *, any_case: bool = True) -> list[str]:
+    """Append `_` to the names that are taken. Some disks and programs ignore letter case."""
+    key = str.casefold if any_case else str
+    used, unique = set(map(key, taken)), []
     for name in names:
-        while name.casefold() in used:
+        while key(name) in used:
             name += "_"
-        used.add(name.casefold())
+        used.add(key(name))
         unique.append(name)
     return unique
 

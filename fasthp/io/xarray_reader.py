@@ -15,9 +15,7 @@ from fasthp.io.dataset_map import DatasetMap
 from fasthp.io.variables import BOUNDS_KEYS, Group, Variable
 
 # fasthp unpacks the values itself, and keeps times as the numbers that they are.
-_AS_STORED: dict[str, Any] = dict.fromkeys(
-    ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords", "cache"), False
-)
+_AS_STORED: dict[str, Any] = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta", "cache"), False)
 
 
 def open_netcdf(path: Path, *, classic: bool) -> DatasetMap:
@@ -26,7 +24,9 @@ def open_netcdf(path: Path, *, classic: bool) -> DatasetMap:
             if classic:
                 _read_last_values(path)
             # Without indexes, nothing is read before its size has been checked.
-            dataset = xr.open_dataset(path.absolute(), engine="netcdf4", create_default_indexes=False, **_AS_STORED)
+            dataset = xr.open_dataset(
+                path.absolute(), engine="netcdf4", decode_coords=False, create_default_indexes=False, **_AS_STORED
+            )
         except Exception as error:  # the library has many types for a damaged file
             raise InputError("the NetCDF file is truncated or damaged: get it again") from error
     return DatasetMap(_group(dataset), "NetCDF file")

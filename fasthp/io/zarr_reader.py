@@ -1,10 +1,12 @@
 """Zarr stores, the converter's and others, as groups of stored variables."""
 
 import base64
+import re
 import struct
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +37,13 @@ def open_zarr(path: str) -> DatasetMap:
     # Another program may have made something else of a converted store, and kept its attributes.
     if original is None or any(array.ndim > 1 for array in arrays.values()):
         return DatasetMap(group, _KIND)
-    ours = [name for name in names if has_our_encoding(arrays[name])]
+    ours = [name for name in names if arrays[name].ndim and has_our_encoding(arrays[name])]
     readers = {name: ShardReader(arrays[name], f"{path.rstrip('/')}/{name}") for name in ours}
-    return _ConvertedMap(group, original, readers)
+    direct = {
+        name: replace(group.variables[name], fetch=partial(_fetch_span, readers[name], arrays[name].shape[0]))
+        for name in ours
+    }
+    return _ConvertedMap(Group(group.variables | direct, attributes), original, readers)
 
 
 class _ConvertedMap(DatasetMap):
@@ -63,17 +69,17 @@ class _ConvertedMap(DatasetMap):
             columns=self._columns(chosen),
             partial=self._original.partial or space.size < grid.size,
         )
-        spans = [self._readers.get(variable.name) or _VariableSpans(variable) for variable in chosen]
+        spans = [self._readers.get(variable.name) or partial(_read_span, variable) for variable in chosen]
         codings = [variable.coding for variable in chosen]
         return TableMap(info, _ShardTable(space.size, spans), codings, nest=grid.nest, pixels=pixels)
 
 
-@dataclass(frozen=True)
-class _VariableSpans:
-    variable: Variable
+def _read_span(variable: Variable, start: int, stop: int) -> np.ndarray:
+    return variable.read({variable.dims[0]: slice(start, stop)})
 
-    def __call__(self, start: int, stop: int) -> np.ndarray:
-        return self.variable.read({self.variable.dims[0]: slice(start, stop)})
+
+def _fetch_span(reader: ShardReader, length: int, key: tuple[slice, ...]) -> np.ndarray:
+    return reader(*key[0].indices(length)[:2])
 
 
 class _ShardTable(Table):
@@ -119,10 +125,12 @@ def _variable(name: str, array: zarr.Array) -> Variable:
         named = [f"dim_{axis}" for axis in range(array.ndim - 1)] + ["cell"] * (array.ndim > 0)
     dims, dtype = tuple(map(str, named)), np.dtype(array.dtype)
     declared = attributes.get("_FillValue")
-    if isinstance(declared, str) and len(declared) == 12 and declared.endswith("="):  # xarray's form in Zarr v3
+    if isinstance(declared, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", declared):  # xarray's form in Zarr v3
         (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(declared))
-    if array.metadata.zarr_format == 2 and array.fill_value:  # zero is zarr's default, and never means missing
-        attributes.setdefault("_FillValue", np.asarray(array.fill_value).item())
+    # Zero is zarr's default, and never means missing. In v3 the fill may be any value, unless it is like -999 or 1e20.
+    fill = np.asarray(array.fill_value).item()
+    if fill and (array.metadata.zarr_format == 2 or (dtype.kind == "f" and abs(fill) >= 999)):
+        attributes.setdefault("_FillValue", fill)
     if dtype.kind == "M":
         attributes |= {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
         return Variable(name, dims, array.shape, np.dtype(float), attributes, lambda key: _seconds(array[key]))

@@ -37,7 +37,7 @@ def write_zarr(source: Source, path: Path, *, progress: bool) -> None:
     """Write a lone HEALPix map as the converter does, and any other with its input's dimensions and attributes."""
     info = source.info
     if info.dataset or info.times is not None or not isinstance(info.grid, Healpix):
-        _write_layout(Layout(source), path, progress)
+        _write_layout(Layout(source, as_folders=True), path, progress)
         return
     storages = plan_storage(source)
     columns = tuple(replace(c, dtype=storage.dtype.name) for c, storage in zip(info.columns, storages, strict=True))
