@@ -7,15 +7,27 @@ from fasthp.errors import InputError
 
 if TYPE_CHECKING:
     from fasthp.api import fit_field
+    from fasthp.codec.api import compress_map, decompress_map
     from fasthp.field import Field, load_field
     from fasthp.models.healpix_grid import HealpixGrid, get_interp_weights
 
 __version__ = "0.1.0"
-__all__ = ["Field", "HealpixGrid", "InputError", "fit_field", "get_interp_weights", "load_field"]
+__all__ = [
+    "Field",
+    "HealpixGrid",
+    "InputError",
+    "compress_map",
+    "decompress_map",
+    "fit_field",
+    "get_interp_weights",
+    "load_field",
+]
 
 # Imported on first use, so that a command's --help does not wait for torch.
 _HOMES = {
     "fit_field": "api",
+    "compress_map": "codec.api",
+    "decompress_map": "codec.api",
     "Field": "field",
     "load_field": "field",
     "HealpixGrid": "models.healpix_grid",

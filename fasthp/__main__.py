@@ -10,6 +10,8 @@ from fasthp.cli import Parser
 COMMANDS = {
     "fit": "fit a field to a map",
     "render": "write a model's map as FITS, Zarr or PNG",
+    "compress": "compress a map under an error bound, or to a size",
+    "decompress": "write a compressed map as FITS, NetCDF or Zarr",
     "info": "describe a map or a model",
     "convert": "convert a FITS map to a Zarr store",
 }

@@ -1,0 +1,1 @@
+"""Compression of maps into .fhz files."""

@@ -1,0 +1,79 @@
+"""Any array as one .fhz stream: what the numcodecs and Zarr codecs store for a chunk."""
+
+import io
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fasthp.codec.container import Container, Writer, whole_numbers
+from fasthp.codec.encoder import Aim, encode_piece, encode_values
+from fasthp.codec.layout import SIDE, Piece, Placement, cut, in_rows, in_squares, place
+from fasthp.codec.values import decode_piece, decode_values
+from fasthp.errors import InputError
+from fasthp.io.source import TILE, UNSEEN, all_tiles
+
+MAX_CHUNK = 1 << 28  # values
+_DTYPES = {np.dtype(order + code).str for code in "?bBhHiIqQefd" for order in "<>"}
+
+
+def _pieces(shape: tuple[int, ...], nested: bool) -> Iterator[tuple[slice, Placement]]:
+    """Rows are as long as the last axis, but a very narrow or flat array is folded."""
+    size, tiles = math.prod(shape), all_tiles(math.prod(shape))
+    width = next((length for length in reversed(shape) if length > 1), 1)
+    position = (
+        partial(in_squares, SIDE)
+        if nested
+        else partial(in_rows, width if 8 <= width <= min(size // 8, 1 << 16) else TILE)
+    )
+    for start, stop in cut(tiles):
+        yield slice(start * TILE, stop * TILE), place(tiles[start:stop], size, position)
+
+
+def encode_chunk(array: np.ndarray, max_error: float, *, nested: bool, exact: tuple[float, ...] = ()) -> bytes:
+    """NaN, infinities, HEALPix's UNSEEN, the values in `exact` and all integers come back exactly."""
+    if array.dtype.str not in _DTYPES or array.size > MAX_CHUNK:
+        raise InputError(f"a chunk holds at most {MAX_CHUNK:,} real numbers, not {array.size:,} of {array.dtype}")
+    flat, stream = array.astype(array.dtype.newbyteorder("="), copy=False).ravel(), io.BytesIO()
+    writer = Writer(stream)
+    for where, placement in _pieces(array.shape, nested):
+        values = flat[where]
+        with np.errstate(over="ignore"):
+            marks = np.array(
+                [np.inf, -np.inf, UNSEEN, np.float32(UNSEEN), *exact],
+                values.dtype if values.dtype.kind == "f" else float,
+            )
+        plain = ~(np.isnan(values) | np.isin(values, marks)) | (values.dtype.kind != "f")
+        # The others are coded apart, so that no mark of a gap spills into the values around it.
+        mask, coded = encode_piece(Piece(placement, values, plain), Aim(max_error * (values.dtype.kind == "f")))
+        for blob in (mask, coded, encode_values(Piece(placement, values, ~plain), Aim(0.0))):
+            writer.add(blob)
+    writer.finish({"dtype": array.dtype.str, "shape": array.shape, "nested": nested}, {"bounds": [max_error]})
+    return stream.getvalue()
+
+
+def decode_chunk(data: bytes, expected: tuple[int, ...] | None = None) -> np.ndarray:
+    container = Container(lambda offset, count: data[offset : offset + count], len(data))
+    dtype, shape, nested = _parse(container.metadata)
+    if expected not in (None, shape) or len(container) != 3 * len(cut(all_tiles(math.prod(shape)))):
+        raise InputError(f"the chunk declares the shape {shape}, which is not what it should hold")
+    container.verify(range(len(container)))
+    flat, native = np.empty(math.prod(shape), dtype), dtype.newbyteorder("=")
+    for number, (where, placement) in enumerate(_pieces(shape, nested)):
+        mask, coded, others = map(container.blob, range(3 * number, 3 * number + 3))
+        _, values, plain = decode_piece(placement, native, mask, coded)
+        flat[where] = np.where(plain, values, decode_values(placement, ~plain, native, others))
+    return flat.reshape(shape)
+
+
+def _parse(metadata: dict[str, Any]) -> tuple[np.dtype, tuple[int, ...], bool]:
+    match metadata:
+        case {"dtype": str(dtype), "shape": list(shape), "nested": bool(nested)} if (
+            dtype in _DTYPES and len(shape) <= 32
+        ):
+            sides = tuple(whole_numbers(shape, MAX_CHUNK + 1).tolist())
+            if math.prod(side or 1 for side in sides) <= MAX_CHUNK:
+                return np.dtype(dtype), sides, nested
+    raise InputError(f"this is no chunk of an array, or it is past the limit of {MAX_CHUNK:,} values")

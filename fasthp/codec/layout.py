@@ -1,0 +1,101 @@
+"""Cutting a map into pieces that are coded apart, and laying a piece's pixels out as planes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from fasthp.io.source import TILE, tile_pixels
+from fasthp.sphere.grids import Grid, Healpix, LatLon
+from fasthp.sphere.rings import healpix_rings
+
+Array = np.ndarray
+SIDE = 2048
+PIECE_TILES = SIDE * SIDE // TILE
+Position = tuple[Array, Array, Array]  # plane, row and column
+
+
+class Placement(NamedTuple):
+    shape: tuple[int, int, int]  # planes, rows and columns
+    places: Array  # [pixels]: where each pixel lies in the flattened planes
+    north: int = 0  # the latitudes of the top and the bottom, where rows differ in area
+    south: int = 0
+
+    def spread(self, values: Array) -> Array:
+        """Return planes that hold `values` [pixels], and zero elsewhere."""
+        planes = np.zeros(math.prod(self.shape), values.dtype)
+        planes[self.places] = values
+        return planes.reshape(self.shape)
+
+    def gather(self, planes: Array) -> Array:
+        return planes.ravel()[self.places]
+
+
+class Piece(NamedTuple):
+    placement: Placement
+    values: Array  # [pixels], in the field's own dtype
+    valid: Array
+
+
+def cut(tiles: Array) -> list[tuple[int, int]]:
+    """Return the (start, stop) in `tiles` of each piece."""
+    edges = np.searchsorted(tiles, np.arange(0, tiles.max(initial=0) + PIECE_TILES + 1, PIECE_TILES))
+    return list(pairwise(np.unique(edges).tolist()))
+
+
+def place_on_grid(grid: Grid, tiles: Array) -> Placement:
+    if isinstance(grid, LatLon):
+        first, last = (min(int(pixel), grid.size - 1) // grid.count for pixel in tile_pixels(tiles[[0, -1]])[[0, -1]])
+        placement = place(tiles, grid.size, partial(in_rows, grid.count))
+        return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]))
+    assert isinstance(grid, Healpix)
+    if not grid.stored_nest:
+        return place(tiles, grid.size, partial(_in_rings, grid.nside))
+    return place(tiles, grid.size, partial(_in_strips if grid.nside <= 512 else in_squares, min(grid.nside, SIDE)))
+
+
+def place(tiles: Array, size: int, position: Callable[[Array], Position]) -> Placement:
+    """Place the pixels of `tiles` below `size` in the smallest box, or if that is nearly empty, tile by tile."""
+    pixels = tile_pixels(tiles)
+    pixels = pixels[: np.searchsorted(pixels, size)].astype(np.int32)
+    planes, rows, columns = (axis - axis.min() for axis in position(pixels))
+    shape = int(planes.max()) + 1, int(rows.max()) + 1, int(columns.max()) + 1
+    if math.prod(shape) > 8 * len(pixels):
+        (planes, rows, columns), shape = in_squares(16, np.arange(len(pixels))), (len(tiles), 16, 16)
+    return Placement(shape, (planes * shape[1] + rows) * shape[2] + columns)
+
+
+def in_rows(width: int, pixels: Array) -> Position:
+    rows, columns = np.divmod(pixels, width)
+    return np.zeros_like(pixels), rows, columns
+
+
+def in_squares(side: int, pixels: Array) -> Position:
+    """Undo the interleaving of bits of the NESTED ordering."""
+    within = pixels & (side * side - 1)
+    return pixels // (side * side), _even_bits(within >> 1), _even_bits(within)
+
+
+def _even_bits(number: Array) -> Array:
+    number = number & 0x55555555
+    for shift, mask in ((1, 0x33333333), (2, 0x0F0F0F0F), (4, 0x00FF00FF), (8, 0x0000FFFF)):
+        number = (number | number >> shift) & mask
+    return number
+
+
+def _in_strips(nside: int, pixels: Array) -> Position:
+    """Join each equatorial face with those to its south-west and north-east, so that fewer edges cut the sky."""
+    faces, rows, columns = in_squares(nside, pixels)
+    band = faces >> 2
+    return (faces + (band >> 1)) & 3, rows, (2 - band) * nside + columns
+
+
+def _in_rings(nside: int, pixels: Array) -> Position:
+    """Give each ring a row, in which each quarter of the ring starts at a multiple of Nside."""
+    rings = healpix_rings(nside)
+    rows = np.searchsorted(rings.start, pixels, side="right") - 1
+    quarters, along = np.divmod(pixels - rings.start[rows], rings.count[rows] // 4)
+    return np.zeros_like(pixels), rows, quarters * nside + along

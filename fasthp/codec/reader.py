@@ -1,0 +1,117 @@
+"""A .fhz file as a map, decoded a few pieces at a time."""
+
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fasthp.codec.container import MAGIC, VERSION, Container
+from fasthp.codec.header import Header, describe_field, printable
+from fasthp.codec.layout import Piece, Placement, cut, place_on_grid
+from fasthp.io.inputs import format_size
+from fasthp.io.locations import naming
+from fasthp.io.source import TILE, Series, Source, tile_pixels
+from fasthp.io.times import describe_times
+
+
+def is_compressed(path: str | Path) -> bool:
+    """Whether `path` is meant as a .fhz file, by its name or its first bytes."""
+    return Path(path).is_file() and (Path(path).suffix.lower() == ".fhz" or _read(path, 0, len(MAGIC)) == MAGIC)
+
+
+def open_compressed(path: str | Path) -> Source:
+    """Open a .fhz file. A step's checksums are verified when it is opened, and it is decoded as it is read."""
+    container, header = open_container(path)
+    open_step = partial(_CompressedMap, path, container, header)
+    return open_step(0) if header.info.times is None else Series(header.info, header.tiles, open_step)
+
+
+def open_container(path: str | Path) -> tuple[Container, Header]:
+    with naming(path):
+        container = Container(partial(_read, path), Path(path).stat().st_size)
+        return container, Header.of(container)
+
+
+def describe(path: str | Path) -> list[str]:
+    """Return the lines that tell what a .fhz file holds, once all its checksums are verified."""
+    container, (info, tiles, bounds) = open_container(path)
+    with naming(path):
+        container.verify(range(len(container)))
+    size, pixels = Path(path).stat().st_size, min(len(tiles) * TILE, info.npix)
+    rate = "" if info.partial else f", {8 * size / (pixels * info.steps * len(bounds)):.3g} bits a pixel"
+    times = [] if info.times is None else [printable(f"  time: {describe_times(info.times)}")]
+    return [
+        f"{path}: compressed map (.fhz version {VERSION}), {format_size(size)}{rate}",
+        f"map: {info.grid}{', partial' * info.partial}",
+        *times,
+        *(f"  {describe_field(column, bound)}" for column, bound in zip(info.columns, bounds, strict=True)),
+    ]
+
+
+def _read(path: str | Path, offset: int, count: int) -> bytes:
+    with Path(path).open("rb") as file:
+        file.seek(offset)
+        return file.read(count)
+
+
+class _CompressedMap(Source):
+    def __init__(self, path: str | Path, container: Container, header: Header, step: int) -> None:
+        self.info, self.tiles = header.info.without_times(), header.tiles
+        self._path, self._container, self._cuts = path, container, cut(header.tiles)
+        count = 2 * len(self._cuts) * len(self.info.columns)
+        self._entries = range(len(container))[step * count : (step + 1) * count]
+        self._held: dict[int, list[Piece]] = {}
+        self._decoding = threading.Lock()
+        with naming(path):
+            container.verify(self._entries)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        values = np.full((len(self.info.columns), (stop - start) * TILE), np.nan, self.info.read_dtype)
+        for row, (column, valid) in zip(values, self._span(start, stop), strict=False):
+            np.copyto(row[: len(column)], column, casting="unsafe", where=valid)
+        return values.reshape(len(values), -1, TILE)
+
+    def read_exact(self, start: int, stop: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        spans = self._span(start, stop)
+        listed = np.any([valid for _, valid in spans], axis=0) if self.info.partial else slice(None)
+        pixels = tile_pixels(self.tiles[start:stop])[: len(spans[0][0])]
+        return pixels[listed], [_with_gaps(column[listed], valid[listed]) for column, valid in spans]
+
+    def _span(self, start: int, stop: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return each field's values in `tiles[start:stop]`, and which are valid."""
+        parts = [([np.zeros(0, column.dtype)], [np.zeros(0, bool)]) for column in self.info.columns]
+        for number, (first, end) in enumerate(self._cuts):
+            if first < stop and start < end:
+                within = slice(max(start - first, 0) * TILE, (stop - first) * TILE)
+                for (values, valid), piece in zip(parts, self._fields(number), strict=True):
+                    values.append(piece.values[within])
+                    valid.append(piece.valid[within])
+        return [(np.concatenate(values), np.concatenate(valid)) for values, valid in parts]
+
+    def _fields(self, number: int) -> list[Piece]:
+        """Return the fields of one piece. The next pieces are decoded with it, where threads would be idle."""
+        from fasthp.codec.threads import THREADS, in_threads  # Numba is slow to import, and `describe` needs none
+
+        with self._decoding, naming(self._path):
+            if number not in self._held:
+                self._held, fields = {}, len(self.info.columns)
+                numbers = range(number, min(number + max(THREADS // fields, 1), len(self._cuts)))
+                placements = {n: place_on_grid(self.info.grid, self.tiles[slice(*self._cuts[n])]) for n in numbers}
+                jobs = (partial(self._decode, placements[n], n, field) for n in numbers for field in range(fields))
+                decoded = list(in_threads(jobs))
+                self._held = {n: decoded[(n - number) * fields :][:fields] for n in numbers}
+            return self._held[number]
+
+    def _decode(self, placement: Placement, number: int, field: int) -> Piece:
+        from fasthp.codec.values import decode_piece
+
+        first = 2 * (number * len(self.info.columns) + field)
+        blobs = map(self._container.blob, self._entries[first : first + 2])
+        return decode_piece(placement, np.dtype(self.info.columns[field].dtype), *blobs)
+
+
+def _with_gaps(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    if valid.all():
+        return values
+    return np.where(valid, values, np.nan) if values.dtype.kind == "f" else np.ma.MaskedArray(values, ~valid)

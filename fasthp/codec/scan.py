@@ -1,0 +1,162 @@
+"""Coding one phase of one level. Encoder and decoder run the same loop, and differ only in where symbols come from."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fasthp.codec.arithmetic import Array, clamp, exp2, inline, kernel, sigmoid
+from fasthp.codec.network import BATCH, backward, update
+from fasthp.codec.predictor import (
+    DETAIL,
+    MARGIN,
+    RESIDUAL,
+    SCALE,
+    SURPRISE,
+    Predictor,
+    likelihood_slopes,
+    predict,
+    set_slopes,
+)
+from fasthp.codec.quantisers import LARGEST, NEXT_STATE, Trellis, point, scale_class, search
+from fasthp.codec.regression import TAPS, observe, refit
+
+ROUNDED, WHOLE, TRELLIS = range(3)  # quantisers; WHOLE rounds the prediction too, so that integers come back exactly
+UPDATE_EVERY, REFIT_EVERY = 32, 128  # sites' worth of information
+
+
+class Tape(NamedTuple):
+    """An encoder appends symbols and their classes. A decoder takes each class's symbols in turn."""
+
+    symbols: Array
+    classes: Array
+    cursors: Array  # the next symbol of each class; the encoder uses the first
+    ends: Array  # where each class ends; empty for an encoder
+
+
+class Level(NamedTuple):
+    """Arrays [planes, rows, columns], in steps."""
+
+    details: Array  # the encoder's targets, replaced by what is decoded
+    active: Array  # the sites to code
+    context: Array  # [padded sites, 4] float32
+    number: int  # 0 is the finest
+    quantiser: int
+    rate: float  # of learning
+    taught: bool  # learn the mean from the targets, which only the making of the prior may do
+
+
+class Batch(NamedTuple):
+    """Sites that do not depend on each other. Arrays are [BATCH]."""
+
+    places: Array  # in the level
+    sites: Array  # in its context
+    scales: Array
+    symbols: Array
+    residuals: Array
+    trellis: Trellis
+
+
+def new_batch(trellis: Trellis) -> Batch:
+    places, sites, scales, symbols = np.zeros((4, BATCH), np.int64)
+    return Batch(places, sites, scales, symbols, np.zeros(BATCH), trellis)
+
+
+@inline
+def exchange(tape: Tape, kind: int, symbol: int) -> int:
+    """Write `symbol` and return it, or return the next one of its class: zero when there are no more."""
+    if len(tape.ends) == 0:
+        tape.symbols[tape.cursors[0]], tape.classes[tape.cursors[0]] = symbol, kind
+        tape.cursors[0] += 1
+        return symbol
+    if tape.cursors[kind] == tape.ends[kind]:
+        return 0
+    tape.cursors[kind] += 1
+    return tape.symbols[tape.cursors[kind] - 1]
+
+
+@inline
+def _choose(level: Level, predictor: Predictor, batch: Batch, count: int, state: int) -> None:
+    for row in range(count):
+        batch.residuals[row] = level.details.flat[batch.places[row]] - predictor.mean[row]
+        batch.symbols[row] = int(np.rint(clamp(batch.residuals[row], -LARGEST, LARGEST)))
+    if level.quantiser == TRELLIS:
+        search(batch.trellis, state, batch.residuals, batch.scales, batch.symbols[:count])
+
+
+@inline
+def _settle(level: Level, predictor: Predictor, batch: Batch, row: int, symbol: int, odd: int) -> None:
+    """Decode one site, and note what there is to learn from it."""
+    magnitude, sign, log_scale = abs(symbol), -1.0 if symbol < 0 else 1.0, predictor.log_scale[row]
+    size, scale, mean = point(magnitude, odd), exp2(log_scale), predictor.mean[row]
+    dead = 0.15 if level.quantiser == TRELLIS else 0.0  # a trellis leans towards zero
+    high = 0.5 * (size + point(magnitude + 1, odd)) + dead
+    low = 0.5 * (size + point(magnitude - 1, odd)) + dead if magnitude else -high
+    by_mean, by_scale = likelihood_slopes(low, high, log_scale)
+    by_mean = by_mean / scale if magnitude else 0.0
+    # The truth is likelier in the half of the interval that is nearer to the prediction.
+    likely = size + (0.28 * by_mean / np.sqrt(36 + by_mean * by_mean) if level.quantiser == ROUNDED else 0.0)
+    level.details.flat[batch.places[row]] = mean + sign * size
+    context = level.context[batch.sites[row]]
+    context[DETAIL], context[SURPRISE], context[SCALE] = mean + sign * likely, likely, scale
+    context[RESIDUAL] = sign * likely
+    by_mean *= sign
+    if level.taught:
+        by_mean = (1 - 2 * sigmoid(batch.residuals[row] / (scale + 0.05))) / (scale + 0.05)
+    set_slopes(predictor, row, by_mean, by_scale)
+
+    information = scale * scale / (scale * scale + 0.01)  # a zero that was certain tells nothing
+    predictor.gathered[0] += information
+    weight = np.sqrt(information / (scale * scale + 0.02 + 0.05 * likely * likely))
+    inputs, weighted = predictor.network.units[0][row], predictor.regression.rows[row]
+    factor = np.float32(weight * predictor.activity[row])
+    for tap in range(TAPS + 1):
+        weighted[tap] = factor * inputs[tap]
+    weighted[TAPS] = weight * (mean + sign * likely)
+
+
+@kernel
+def _code_batch(
+    level: Level, predictor: Predictor, batch: Batch, tape: Tape, offsets: Array, count: int, state: int
+) -> int:
+    predict(predictor, level.context, batch.sites[:count], offsets, level.number)
+    for row in range(count):
+        batch.scales[row] = scale_class(predictor.log_scale[row])
+        if level.quantiser == WHOLE:
+            predictor.mean[row] = np.floor(predictor.mean[row] + 0.5)
+    if len(tape.ends) == 0:
+        _choose(level, predictor, batch, count, state)
+    before = predictor.gathered[0]
+    for row in range(count):
+        symbol = exchange(tape, 2 * batch.scales[row] + (state & 1), batch.symbols[row])
+        _settle(level, predictor, batch, row, symbol, state & 1)
+        if level.quantiser == TRELLIS:
+            state = NEXT_STATE[state, symbol & 1]
+    backward(predictor.network, count)
+    observe(predictor.regression, count)
+    if int(predictor.gathered[0] / UPDATE_EVERY) != int(before / UPDATE_EVERY):
+        update(predictor.network, level.rate)
+    if int(predictor.gathered[0] / REFIT_EVERY) != int(before / REFIT_EVERY):
+        refit(predictor.regression)
+    return state
+
+
+@kernel
+def code_phase(
+    level: Level, predictor: Predictor, batch: Batch, tape: Tape, offsets: Array, top: int, left: int
+) -> None:
+    """Go east along bands of BATCH rows of the phase, each row two sites behind the one above."""
+    planes, rows, columns = level.details.shape
+    state = 0
+    for plane in range(planes):
+        for first in range(top, rows, 2 * BATCH):
+            for front in range(left, columns + 4 * BATCH, 2):
+                count = 0
+                for row in range(first, min(first + 2 * BATCH, rows), 2):
+                    column = front - 2 * (row - first)
+                    if 0 <= column < columns and level.active[plane, row, column]:
+                        batch.places[count] = (plane * rows + row) * columns + column
+                        padded_row = plane * (rows + 2 * MARGIN) + row + MARGIN
+                        batch.sites[count] = padded_row * (columns + 2 * MARGIN) + column + MARGIN
+                        count += 1
+                if count:
+                    state = _code_batch(level, predictor, batch, tape, offsets, count, state)

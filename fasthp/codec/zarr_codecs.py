@@ -1,0 +1,77 @@
+"""The codecs named "fhz" for numcodecs and for Zarr version 3. Entry points register both."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numcodecs.abc
+import numpy as np
+from numcodecs.compat import ensure_bytes, ndarray_copy
+from zarr.abc.buffer import Buffer, NDBuffer
+from zarr.abc.codec import ArrayBytesCodec
+from zarr.core.array_spec import ArraySpec
+
+from fasthp.codec.chunks import decode_chunk, encode_chunk
+from fasthp.codec.request import Request
+from fasthp.errors import InputError
+
+NAME = "fhz"
+_USUAL_FILLS = (-9999.0, -999.0, -32767.0, -32768.0, 1e20, -1e34, 9.969209968386869e36)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    max_error: float
+    nested: bool = False  # whether the last axis holds HEALPix pixels in NESTED order; it changes only the size
+    exact: Sequence[float] = ()  # values that mark gaps, beyond the usual ones
+
+    def __post_init__(self) -> None:
+        (bound,) = Request(self.max_error).bounds(1)
+        if bound is None:
+            raise InputError("the codec needs a bound on the error")
+        exact = tuple(float(value) for value in self.exact if np.isfinite(value))
+        for name, value in {"max_error": bound, "nested": bool(self.nested), "exact": exact}.items():
+            object.__setattr__(self, name, value)
+
+    def _compress(self, array: np.ndarray, *fills: float) -> bytes:
+        return encode_chunk(array, self.max_error, nested=self.nested, exact=(*_USUAL_FILLS, *self.exact, *fills))
+
+
+class FhzCompressor(_Settings, numcodecs.abc.Codec):
+    """For numcodecs, and as the compressor of a Zarr version 2 array."""
+
+    codec_id = NAME
+
+    def encode(self, buf: Any) -> bytes:
+        array = np.asarray(buf) if isinstance(buf, np.ndarray) else np.frombuffer(ensure_bytes(buf), np.uint8)
+        return self._compress(array.T if np.isfortran(array) else array)  # numcodecs keeps the order in memory
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        return ndarray_copy(decode_chunk(ensure_bytes(buf)), out)
+
+
+@dataclass(frozen=True)
+class FhzCodec(_Settings, ArrayBytesCodec):
+    """The serializer of a Zarr version 3 array."""
+
+    is_fixed_size = False
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(**data["configuration"])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": NAME, "configuration": asdict(self)}
+
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: ArraySpec) -> int:
+        raise NotImplementedError  # how Zarr's codecs say that the size depends on the data
+
+    async def _encode_single(self, chunk_data: NDBuffer, chunk_spec: ArraySpec) -> Buffer:
+        fills = [float(chunk_spec.fill_value)] if chunk_spec.fill_value else []
+        data = await asyncio.to_thread(self._compress, chunk_data.as_numpy_array(), *fills)
+        return chunk_spec.prototype.buffer.from_bytes(data)
+
+    async def _decode_single(self, chunk_data: Buffer, chunk_spec: ArraySpec) -> NDBuffer:
+        array = await asyncio.to_thread(decode_chunk, chunk_data.to_bytes(), tuple(chunk_spec.shape))
+        return chunk_spec.prototype.nd_buffer.from_numpy_array(array)

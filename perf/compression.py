@@ -1,0 +1,171 @@
+"""Measure fasthp's compression beside SZ3, SPERR and ZFP: sizes, errors and times, as JSON and as a plot."""
+
+import argparse
+import io
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import hdf5plugin
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from fasthp.codec.layout import place_on_grid
+from fasthp.codec.reader import open_compressed
+from fasthp.codec.request import Request
+from fasthp.codec.writer import compress_source
+from fasthp.evaluation.metrics import measure_on
+from fasthp.io.inputs import array_map, open_map
+from fasthp.io.source import Source, read_whole
+from fasthp.sphere.grids import LatLon
+from perf.harness import Results
+from perf.workbench import map_file
+
+FIELDS = {
+    "t850": "latlon/era5_t850_0p25.nc",
+    "z500": "latlon/ecmwf_z500_0p5.nc",
+    "relief": "latlon/etopo5_to_1080x2160.nc",
+    "dust": "healpix/planck_857ghz_nside128.fits",
+}
+SHARES = (0.01, 0.001)  # of the range
+RATES = {"t850": (0.114, 0.5), "z500": (0.057, 0.114), "relief": (0.114, 0.5), "sky": (0.114, 0.5)}
+BOUNDED: dict[str, Callable[[float], Any]] = {
+    "SZ3": lambda bound: hdf5plugin.SZ3(absolute=bound),
+    "SPERR": lambda bound: hdf5plugin.Sperr(absolute=bound, swap=True),
+    "ZFP": lambda bound: hdf5plugin.Zfp(accuracy=bound),
+}
+
+
+class Run(NamedTuple):
+    bytes: int  # without the source's metadata
+    bpp: float
+    rmse: float  # weighted by area
+    max_error: float
+    encode_seconds_per_megapixel: float
+    decode_seconds_per_megapixel: float
+
+
+class Field:
+    def __init__(self, source: Source) -> None:
+        self.source, self.values = source, read_whole(source)[0]
+        self.range = float(np.ptp(self.values))
+
+    def ours(self, request: Request) -> Run:
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            result = compress_source(self.source, Path(folder, "map.fhz"), request)
+            middle = time.perf_counter()
+            decoded = read_whole(open_compressed(Path(folder, "map.fhz")))[0]
+            return self._run(result.size - result.metadata_size, decoded, start, middle)
+
+    def ours_as_good(self, peer: Run, effort: int) -> Run:
+        """Return the smallest of a few files whose error is at most the peer's."""
+        runs: list[Run] = []
+        rate = 0.7 * peer.bpp
+        while len(runs) < 8:
+            runs.append(run := self.ours(Request(bpp=rate, effort=effort)))
+            if 0.99 * peer.rmse <= run.rmse <= peer.rmse:
+                break
+            rate *= (run.rmse / (0.996 * peer.rmse)) ** 1.3
+        return min(runs, key=lambda run: (run.rmse > peer.rmse, run.bytes))
+
+    def peer(self, options: Any) -> list[Run]:
+        """Return a run for each arrangement of the pixels."""
+        return [self._peer(options, order) for order in self._orders()]
+
+    def _orders(self) -> list[np.ndarray]:
+        """HEALPix is offered as a stack of its faces, and of the strips of three faces that fasthp uses."""
+        grid, pixels = self.source.info.grid, np.arange(len(self.values))
+        if isinstance(grid, LatLon):
+            return [pixels.reshape(grid.shape), pixels.reshape(grid.shape)[::-1]]
+        strips = place_on_grid(grid, self.source.tiles).spread(pixels)
+        side = strips.shape[1]
+        return [np.concatenate(np.split(strips, 3, axis=2)).reshape(-1, side), strips.reshape(-1, 3 * side)]
+
+    def _peer(self, options: Any, order: np.ndarray) -> Run:
+        image, stream, decoded = self.values[order].astype(np.float32), io.BytesIO(), np.empty_like(self.values)
+        start = time.perf_counter()
+        with h5py.File(stream, "w") as file:
+            file.create_dataset("map", data=image, chunks=image.shape, **options)
+        middle = time.perf_counter()
+        with h5py.File(stream, "r") as file:
+            decoded[order], size = file["map"][:], file["map"].id.get_storage_size()
+        return self._run(size, decoded, start, middle)
+
+    def _run(self, size: int, decoded: np.ndarray, start: float, middle: float) -> Run:
+        end, megapixels = time.perf_counter(), len(decoded) / 1e6
+        errors = measure_on(self.source.info.grid, self.values, decoded)
+        times = (middle - start) / megapixels, (end - middle) / megapixels
+        return Run(size, 8 * size / len(decoded), errors.rmse, errors.max_error, *times)
+
+
+def compare(name: str, field: Field, results: Results, effort: int, *, quick: bool) -> None:
+    def add(aim: str, codec: str, run: Run, peer: Run | None = None) -> None:
+        share: dict[str, Any] = {} if peer is None else {"share_of_peer": run.bytes / peer.bytes}
+        results.add(name, f"{aim}, {codec}", **share, **run._asdict())
+
+    for share in SHARES:
+        aim, bound = f"bound {share:.1%}", share * field.range
+        peers = {codec: min(field.peer(options(bound))) for codec, options in BOUNDED.items()}
+        for codec, run in peers.items():
+            add(aim, codec, run)
+        add(aim, "fasthp", field.ours(Request(bound, effort=effort)), min(peers.values()))
+    for rate in RATES.get(name, ()):
+        peer = min(field.peer(hdf5plugin.Sperr(rate=rate, swap=True)), key=lambda run: run.rmse)
+        add(f"rate {rate}", "SPERR", peer)
+        add(f"rate {rate}", "fasthp", field.ours(Request(bpp=rate, effort=effort)))
+        if not quick:
+            add("rate for SPERR's error", "fasthp", field.ours_as_good(peer, effort), peer)
+
+
+def plot(path: Path, output: Path) -> None:
+    rows = [row for row in json.loads(path.read_text())["rows"] if row["benchmark"] != "scaling"]
+    names = list(dict.fromkeys(row["benchmark"] for row in rows))
+    figure = Figure(figsize=(2.6 * len(names), 5), layout="constrained")
+    for name, panels in zip(names, figure.subplots(2, len(names), squeeze=False).T, strict=True):
+        for panel, aim, error in zip(panels, ("bound", ""), ("max_error", "rmse"), strict=True):
+            for codec in ("fasthp", *BOUNDED):
+                shown = "rate" if codec in ("fasthp", "SPERR") and not aim and name in RATES else "bound"
+                cases = (r for r in rows if r["benchmark"] == name and r["case"].startswith(shown))
+                points = sorted((r["bpp"], r[error]) for r in cases if r["case"].endswith(f", {codec}"))
+                panel.loglog(*np.transpose(points), ".-", label=codec)
+            panel.tick_params(which="minor", labelbottom=False, labelleft=False)
+            panel.grid(alpha=0.3, which="both")
+        panels[0].set(title=name, ylabel="largest error" * (name == names[0]))
+        panels[1].set(xlabel="bits a pixel", ylabel="weighted RMSE" * (name == names[0]))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(output, dpi=80)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("FASTHP_DATA"), help="default: $FASTHP_DATA")
+    parser.add_argument("--sky", type=Path, help="a FITS map of Nside 512, in place of a simulated one")
+    parser.add_argument("--fields", nargs="+", choices=[*FIELDS, "sky"], default=[*FIELDS, "sky"])
+    parser.add_argument("--effort", type=int, default=Request.effort)
+    parser.add_argument("--quick", action="store_true", help="leave out the search for the size with SPERR's error")
+    parser.add_argument("--scaling", nargs="+", type=Path, default=[], metavar="MAP", help="time these maps too")
+    parser.add_argument("--output", type=Path, default=Path("build/compression.json"))
+    parser.add_argument("--plot", type=Path, default=Path("build/compression.png"))
+    arguments = parser.parse_args()
+    if arguments.data is None and arguments.fields != ["sky"]:
+        parser.error("give the folder of real maps with --data, or use --fields sky")
+    results = Results(arguments.output, torch.device("cpu"))
+    Field(array_map(np.sin(np.arange(3072)), nest=True)).ours(Request())  # start-up is not timed
+    for name in arguments.fields:
+        path = map_file(512, arguments.sky) if name == "sky" else arguments.data / FIELDS[name]
+        compare(name, Field(open_map(path)), results, arguments.effort, quick=arguments.quick)
+    for path in arguments.scaling:
+        source = open_map(path)
+        results.add("scaling", str(source.info.grid), **Field(source).ours(Request(effort=arguments.effort))._asdict())
+    plot(arguments.output, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
