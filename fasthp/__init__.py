@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from fasthp.api import fit_field
     from fasthp.codec.api import compress_map, decompress_map
     from fasthp.field import Field, load_field
-    from fasthp.models.healpix_grid import HealpixGrid, get_interp_weights
+    from fasthp.models.grid_modules import EquirectGrid, HealpixGrid, get_interp_weights
 
 __version__ = "0.1.0"
 __all__ = [
+    "EquirectGrid",
     "Field",
     "HealpixGrid",
     "InputError",
@@ -30,8 +31,9 @@ _HOMES = {
     "decompress_map": "codec.api",
     "Field": "field",
     "load_field": "field",
-    "HealpixGrid": "models.healpix_grid",
-    "get_interp_weights": "models.healpix_grid",
+    "EquirectGrid": "models.grid_modules",
+    "HealpixGrid": "models.grid_modules",
+    "get_interp_weights": "models.grid_modules",
 }
 
 

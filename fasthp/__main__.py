@@ -9,10 +9,11 @@ from fasthp.cli import Parser
 
 COMMANDS = {
     "fit": "fit a field to a map",
-    "render": "write a model's map as FITS, Zarr or PNG",
+    "render": "write a model's map as FITS, NetCDF, Zarr or PNG",
+    "query": "add a model's values to a CSV file of points",
     "compress": "compress a map under an error bound, or to a size",
     "decompress": "write a compressed map as FITS, NetCDF or Zarr",
-    "info": "describe a map or a model",
+    "info": "describe a map, a model or a compressed file",
     "convert": "convert a FITS map to a Zarr store",
 }
 

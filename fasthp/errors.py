@@ -1,6 +1,8 @@
 """The exceptions that fasthp raises on purpose."""
 
-from numbers import Integral
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
 
 
 class InputError(ValueError):
@@ -10,6 +12,16 @@ class InputError(ValueError):
 def require_integer(name: str, value: object, low: int, high: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}")
+
+
+def require_positive(name: str, value: object, most: float = math.inf) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < most):
+        raise InputError(f"{name} must be a positive number{f' below {most:g}' * (most < math.inf)}, not {value!r}")
+
+
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {name} {value!r}: choose from {', '.join(map(str, choices))}")
 
 
 class Stopped(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""Fit a neural field to a HEALPix map, and save it as a safetensors model."""
+"""Fit a neural field to a map on the sphere, and save it as a safetensors model."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ from fasthp.errors import InputError
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("fit", __doc__)
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="FITS files or Zarr stores, for one model each")
+    parser.add_argument(
+        "inputs", nargs="*", metavar="INPUT", help="FITS, NetCDF, GRIB, Zarr or CSV, for one model each"
+    )
     parser.add_argument("--demo", action="store_true", help="simulate a small sky, fit it and draw the result")
     parser.add_output("the model (default: INPUT's stem); a folder for several; the demo's picture", required=False)
     parser.add_argument("--json", metavar="FILE", help="write the run's summary here")
@@ -18,13 +20,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--holdout", type=float, metavar="F", help="keep this random share out, and score on it")
 
     model = parser.add_argument_group("the model").add_argument
-    model("--model", metavar="healpix", help="the encoding")
-    model("--preset", metavar="paper", help="the HNeR-S paper's 4 x 256 network, trained on random pixels")
-    model("--nside-grid", type=int, metavar="N", help="the finest grid (default: the map's Nside, up to 2048)")
-    model("--levels", type=int, metavar="L", help="keep only the finest L grids (default: all, from Nside 1)")
-    model("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one more than the fields)")
-    model("--width", type=int, metavar="W", help="units in a hidden layer, up to 256 (default: 64)")
-    model("--depth", type=int, metavar="N", help="hidden layers (default: 2)")
+    networks = "hashgrid, fourier, positional, harmonics, siren, wire or mlp"
+    model("--model", metavar="NAME", help=f"healpix or equirect (default: the one that matches INPUT), or {networks}")
+    model("--preset", metavar="NAME", help="paper, fourier-small, fourier, fourier-large or fourier-context")
+    model("--upsample", type=int, metavar="K", help="fit for rendering at K times the input's resolution")
+    model("--max-size", metavar="SIZE", help="choose the grid, network and precision for a file of at most, say, 200KB")
+    model("--precision", metavar="TYPE", help="store float32 (default), float16, or int8 grids")
+    model("--width", type=int, metavar="W", help="units in a hidden layer (default: 64 for a grid model)")
+    model("--depth", type=int, metavar="N", help="hidden layers (default: 2 for a grid model)")
+
+    grids = parser.add_argument_group("grids").add_argument
+    grids("--nside-grid", type=int, metavar="N", help="the finest HEALPix grid (default: the map's, up to 2048)")
+    grids("--grid-rows", type=int, metavar="N", help="rows of the finest equirectangular grid (default: the map's)")
+    grids("--levels", type=int, metavar="L", help="keep only the finest L grids (default: all)")
+    grids("--growth", type=float, metavar="G", help="from one grid to the next (default: 2; equirectangular 1.5)")
+    grids("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one more than the fields)")
+
+    other = parser.add_argument_group("the other networks").add_argument
+    other("--activation", metavar="NAME", help="relu, gelu, silu, tanh, sine or gabor")
+    other("--frequencies", type=int, metavar="N", help="Fourier waves, positional octaves, or degrees of harmonics")
+    other("--sigma", type=float, metavar="S", help="the spread of the Fourier frequencies (default: 6)")
+    other("--coordinates", metavar="xyz|lonlat", help="what the network reads (default: xyz)")
+    other("--context", type=int, metavar="ROWS", help="learn only what a coarse grid of this many rows leaves")
+    other("--steps", type=int, metavar="N", help="about how many training steps to take (default: 1500)")
 
     training = parser.add_argument_group("training").add_argument
     training("--epochs", type=int, metavar="E", help="passes over the pixels (default: until the error stops falling)")

@@ -1,32 +1,28 @@
-"""Describe a map or a model."""
+"""Describe a map, a model or a compressed file."""
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from fasthp.cli import Parser
+from fasthp.models.signature import is_model
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("info", __doc__)
-    parser.add_argument("file", metavar="FILE", help="a FITS file, a Zarr store or a model")
+    parser.add_argument("file", metavar="FILE", help="any input, a model or an .fhz file")
     parser.run(_info, argv)
 
 
 def _info(arguments: argparse.Namespace) -> None:
-    if _is_safetensors(Path(arguments.file)):
+    from fasthp.codec.reader import is_compressed
+
+    if is_model(arguments.file):
         from fasthp.models.description import describe
+    elif is_compressed(arguments.file):
+        from fasthp.codec.reader import describe
     else:
         from fasthp.io.inputs import describe
     print(*describe(arguments.file), sep="\n")
-
-
-def _is_safetensors(path: Path) -> bool:
-    """Such a file starts with eight bytes of length and then JSON, whatever its name."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"
 
 
 if __name__ == "__main__":

@@ -68,6 +68,18 @@ class Directions(NamedTuple):
 Points = Pixels | Directions
 
 
+class RingGraph(NamedTuple):
+    """One grid as a graph, with an empty ring added at each end.
+
+    A cell is joined to the two beside it, and to each cell of the next rings that shares some of its longitudes,
+    by that share of a turn times the weight between the two rings.
+    """
+
+    rings: Tensor  # [rings + 2, 5] int64: the first stored cell's index; count; shifted; first; stored
+    weights: Tensor  # [rings + 2, 2] float32: along the ring; between it and the next to the south
+    widest: int  # the most cells that a ring stores
+
+
 class Network(NamedTuple):
     """A ReLU network whose weights lie in one vector: a row-major [inputs + 1, outputs] a layer, bias last."""
 

@@ -36,6 +36,7 @@ PORTABLE = {
     "wide_backward_first": Launch(32, 8, stages=2, chunk=64),
     "adam_touched": Launch(512, 4),
     "adam_dense": Launch(512, 4),
+    "laplacian": Launch(256, 4),
 }
 # Chosen with `python -m perf.sweep`.
 HOPPER = PORTABLE | {

@@ -1,5 +1,6 @@
 """The same models without fasthp's kernels."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -10,12 +11,18 @@ from torch import Tensor, nn
 
 from fasthp.models.architecture import Architecture
 from fasthp.ops.cpu.wide import TRAINING_DTYPE
+from fasthp.sphere.levels import HealpixLevels
 from fasthp.sphere.rings import healpix_rings
 from fasthp.training.graph import Replay
 from fasthp.training.sampler import Sampler
 
 REPLICAS = 256
 REPLICATED_ROWS = 16380  # the levels up to Nside 32
+
+
+def nsides_of(architecture: Architecture) -> tuple[int, ...]:
+    assert isinstance(architecture.levels, HealpixLevels)
+    return architecture.levels.nsides
 
 
 def plain_mlp(architecture: Architecture, inputs: int | None = None) -> nn.Sequential:
@@ -34,7 +41,7 @@ class PaperRecipe(nn.Module):
 
     def __init__(self, architecture: Architecture, nside: int, values: Tensor, batch_size: int) -> None:
         super().__init__()
-        self.nside, self.nsides, self.values, self.batch_size = nside, architecture.nsides, values, batch_size
+        self.nside, self.nsides, self.values, self.batch_size = nside, nsides_of(architecture), values, batch_size
         self.grids = nn.ParameterList(1e-2 * torch.randn(12 * n**2, architecture.features) for n in self.nsides)
         self.mlp = plain_mlp(architecture)
         self.to(values.device)
@@ -76,7 +83,7 @@ class TunedTorch(nn.Module):
         self.table = nn.Parameter(1e-2 * torch.randn(architecture.rows, architecture.features))
         self.padding = -architecture.network.inputs % 8  # tensor cores want multiples of 8
         self.mlp = plain_mlp(architecture, architecture.network.inputs + self.padding)
-        for name, table in _tables(architecture, sampler.store.nside).items():
+        for name, table in _tables(architecture, math.isqrt(sampler.store.grid.size // 12)).items():
             self.register_buffer(name, torch.from_numpy(table))
         self.device = sampler.store.ids.device
         self.to(self.device)
@@ -122,7 +129,7 @@ class TunedTorch(nn.Module):
 
 def _tables(architecture: Architecture, nside: int) -> dict[str, np.ndarray]:
     data, cells, shares, offset = healpix_rings(nside), [], [], 0
-    for grid in architecture.grids():
+    for grid in architecture.levels.rings:
         above = np.clip(np.searchsorted(grid.theta, data.theta, side="right") - 1, 0, len(grid.theta) - 2)
         pair = np.stack([above, above + 1], 1)
         south = np.clip((data.theta - grid.theta[above]) / np.diff(grid.theta)[above], 0, 1)

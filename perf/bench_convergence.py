@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fasthp import fit_field
 from fasthp.models.model import Model
+from fasthp.ops.places import Places
 from fasthp.progress import Progress
 from fasthp.training.start import start_coarse_levels
 from fasthp.training.trainer import Trainer
@@ -84,8 +85,8 @@ def accuracy(bench: Workbench) -> None:
 
 def _fit(bench: Workbench, preset: str) -> Curve:
     (feed, survey, overview), settings = bench.loaded, bench.settings(preset)
-    model = Model(settings.architecture(bench.source.info, None), bench.device).randomise(0)
-    curve = Curve(bench, lambda pixels: model.predict(model.pyramid.pixels(bench.nside, pixels, 1, nest=True))[0])
+    model = Model(bench.architecture(preset), bench.device).randomise(0)
+    curve = Curve(bench, lambda pixels: model.predict(Places(bench.source.info.grid, pixels, 1))[0])
     if model.architecture.skip:
         start_coarse_levels(model, overview, deterministic=False)
         curve(final=True)

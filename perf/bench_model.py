@@ -9,9 +9,11 @@ import torch
 
 from fasthp.field import Field
 from fasthp.kernels.operands import Points
-from fasthp.models.healpix_grid import HealpixGrid
+from fasthp.models.file import Contents
+from fasthp.models.grid_modules import HealpixGrid
+from fasthp.models.predictor import Key, Predictor
 from fasthp.training.step import Step
-from perf.baselines import PaperRecipe, TunedTorch, mlp_alone
+from perf.baselines import PaperRecipe, TunedTorch, mlp_alone, nsides_of
 from perf.harness import measure, measure_replayed
 from perf.workbench import PRESETS, Workbench
 
@@ -83,7 +85,7 @@ def mlp(bench: Workbench) -> None:
 
 
 def paper_recipe(bench: Workbench) -> None:
-    n, architecture = min(1 << 18, bench.npix), bench.settings("paper").architecture(bench.source.info, None)
+    n, architecture = min(1 << 18, bench.npix), bench.architecture("paper")
     recipe = PaperRecipe(architecture, bench.nside, bench.feed.store.values.flatten()[: bench.npix], n)
     bench.record("training", "the paper's recipe", measure(recipe.step, bench.device, rounds=3, warmups=1), n, batch=n)
 
@@ -91,13 +93,14 @@ def paper_recipe(bench: Workbench) -> None:
 def inference(bench: Workbench) -> None:
     """Coordinates and results are on the device, except where a case says otherwise."""
     survey, n = bench.survey, min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
-    field, (theta, phi) = Field(bench.model(), survey.normalisation, survey.coverage, {}), bench.directions(n)
+    predictor, (theta, phi) = Predictor([Key(bench.model(), survey.normalisation)]), bench.directions(n)
+    field = Field(Contents(bench.source.info, predictor, [survey.coverage], "float32", {}))
     bench.record("sample", "fasthp", measure(lambda: field.sample(theta=theta, phi=phi), bench.device), n)
     angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]
     if bench.on_gpu:
         timing = measure(lambda: field.sample(theta=angles[0], phi=angles[1]), bench.device)
         bench.record("sample", "fasthp, NumPy in and out", timing, len(angles[0]))
-    few, nsides = [angle[:HEALPY_POINTS] for angle in angles], field.model.architecture.nsides
+    few, nsides = [angle[:HEALPY_POINTS] for angle in angles], nsides_of(bench.architecture())
     timing = measure(lambda: [healpy.get_interp_weights(nside, *few) for nside in nsides], bench.device, rounds=3)
     bench.record("sample", "healpy, the weights alone", timing, len(few[0]))
     for nest in True, False:

@@ -19,6 +19,7 @@ from fasthp.kernels import tuning
 from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, Adam, AdamState, Directions, Loss, Network
 from fasthp.ops.backend import triton_backend
 from fasthp.ops.pyramid import Pyramid
+from fasthp.ops.ring_graph import ring_graph
 from fasthp.sphere.rings import healpix_rings
 
 DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
@@ -68,6 +69,7 @@ def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
     for mode in ALONG_THETA, ALONG_PHI:
         backend.lookup(table, stencils, directions, features.float(), mode=mode)
     backend.corners(stencils, directions)
+    backend.laplacian(ring_graph(healpix_rings(1), torch.device("cpu")), sums, sums, 0.2)
     backend.lookup(table, stencils, nested, None, sums)
     backend.scatter(table.long(), stencils, nested, None, sums)
     backend.adam(AdamState(table, table.long(), table, table, touched), Adam(1), sums)

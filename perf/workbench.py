@@ -14,9 +14,11 @@ from fasthp.io.choices import Choices
 from fasthp.io.conversion import convert
 from fasthp.io.inputs import open_map
 from fasthp.kernels.operands import Directions
+from fasthp.models.architecture import Architecture
 from fasthp.models.model import Model
 from fasthp.ops.backend import resolve_device
 from fasthp.progress import Progress
+from fasthp.training.design import choose_design
 from fasthp.training.feed import Feed
 from fasthp.training.holdout import Holdout
 from fasthp.training.memory import reading_threads
@@ -111,9 +113,14 @@ class Workbench:
     def settings(self, preset: str = "default", **changes: Any) -> FitSettings:
         return FitSettings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)
 
+    def architecture(self, preset: str = "default") -> Architecture:
+        shape = choose_design(self.source, self.settings(preset).resolved("healpix")).architecture
+        assert isinstance(shape, Architecture)
+        return shape
+
     def model(self, preset: str = "default") -> Model:
         """Return a model with no zeros in it: they can run faster than real values do."""
-        model = Model(self.settings(preset).architecture(self.source.info, None), self.device).randomise(0)
+        model = Model(self.architecture(preset), self.device).randomise(0)
         model.table.uniform_(-0.1, 0.1)
         model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
         return model

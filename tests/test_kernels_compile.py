@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = {"lookup", "corners", "scatter", "narrow", "forward", "head", "backward", "touched", "dense"}
+KERNELS = {"laplacian", "lookup", "corners", "scatter", "narrow", "forward", "head", "backward", "touched", "dense"}
 
 
 @pytest.mark.parametrize(("capability", "kilobytes"), [(80, 163), (89, 99), (90, 227)])

@@ -9,6 +9,8 @@ from fasthp.models.architecture import Architecture
 from fasthp.models.model import Model
 from fasthp.ops.backend import cpu_backend
 from fasthp.ops.cpu import wide as cpu_wide
+from fasthp.sphere.grids import Healpix
+from fasthp.sphere.levels import HealpixLevels
 from fasthp.training.feed import Window
 from fasthp.training.recipe import choose_recipe
 from fasthp.training.sampler import Sampler
@@ -18,8 +20,8 @@ from fasthp.training.step import Step
 from fasthp.training.tiles import Tiles
 
 CPU = torch.device("cpu")
-NARROW = Architecture(8, 3, 3, 64, 2, 2, skip=True)
-PAPER = Architecture(4, 2, 2, 256, 4, 1, skip=False)
+NARROW = Architecture(HealpixLevels((2, 4, 8)), 3, 64, 2, 2, skip=True)
+PAPER = Architecture(HealpixLevels((2, 4)), 2, 256, 4, 1, skip=False)
 
 
 def twins(architecture, triton):
@@ -30,9 +32,9 @@ def twins(architecture, triton):
     values = torch.randn(architecture.outputs, 4, 256)
     values[:, :, ::9], values[:, -1] = np.nan, np.nan
     for backend, device in (cpu_backend(), CPU), triton:
-        model = Model(architecture, device).load(original.grid, original.weights)
+        model = Model(architecture, device).load(original.tensors())
         model.backend = backend
-        yield model, Tiles(torch.tensor([0, 5, 11, 0], device=device), values.to(device), 16, True)
+        yield model, Tiles(torch.tensor([0, 5, 11, 0], device=device), values.to(device), Healpix(16))
 
 
 def assert_near(found, expected, tolerance):
@@ -75,7 +77,7 @@ def test_a_pass_draws_every_pixel_once(device, tile, batch_size):
     ids = torch.tensor([9, 9, 1, 4, 5, 7, 8, 0], device=device)
     values = (ids[:, None] * 256 + torch.arange(256, device=device)).float()[None]
     values[:, -1] = np.nan
-    sampler = Sampler(Tiles(ids, values, 16, True), 6, tile, batch_size)
+    sampler = Sampler(Tiles(ids, values, Healpix(16)), 6, tile, batch_size)
     sampler.shuffle(Window(2, 7), [3])
     drawn = []
     for _ in range(sampler.steps):

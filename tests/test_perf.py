@@ -10,6 +10,9 @@ import torch
 
 from fasthp.models.architecture import Architecture
 from fasthp.models.model import Model
+from fasthp.ops.places import Places
+from fasthp.sphere.grids import Healpix
+from fasthp.sphere.levels import HealpixLevels
 from fasthp.training.sampler import Sampler
 from fasthp.training.tiles import Tiles
 from perf.baselines import PaperRecipe, TunedTorch
@@ -17,14 +20,17 @@ from perf.trace import busy_time
 
 
 def test_baselines_compute_fasthps_model(device):
-    architecture, pixels = Architecture(16, 3, 2, 32, 2, 1, skip=False), torch.arange(4 * 1024, 8 * 1024, device=device)
+    architecture, pixels = (
+        Architecture(HealpixLevels((4, 8, 16)), 2, 32, 2, 1, skip=False),
+        torch.arange(4 * 1024, 8 * 1024, device=device),
+    )
     model = Model(architecture, pixels.device).randomise(0)
     model.table.normal_()
     points = model.pyramid.pixels(32, pixels, 1, nest=True)  # away from the poles, which one baseline leaves out
     features = torch.empty(6, len(pixels), device=device)
     model.backend.lookup(model.table, model.pyramid.stencils, points, features)
 
-    store = Tiles(pixels[:2], torch.zeros(1, 2, 256, device=device), 32, True)
+    store = Tiles(pixels[:2], torch.zeros(1, 2, 256, device=device), Healpix(32))
     plain = TunedTorch(architecture, Sampler(store, 1, 256, 256))
     plain.table.data.copy_(model.grid)
     torch.testing.assert_close(plain.features(pixels).flatten(1), features.T, atol=1e-4, rtol=0)
@@ -34,7 +40,7 @@ def test_baselines_compute_fasthps_model(device):
         grid.data.copy_(level)
     for linear, layer in zip(recipe.mlp[::2], model.network.layers(model.weights), strict=True):
         linear.weight.data, linear.bias.data = layer[:-1].T, layer[-1]
-    torch.testing.assert_close(recipe(pixels), model.predict(points)[0], atol=0.01, rtol=0)
+    torch.testing.assert_close(recipe(pixels), model.predict(Places(Healpix(32), pixels, 1))[0], atol=0.01, rtol=0)
 
 
 def test_busy_time_counts_overlaps_once():

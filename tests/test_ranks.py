@@ -17,14 +17,14 @@ OBSERVED_FIT = """
 import json, os, pathlib, signal, sys
 import torch.distributed as dist
 from fasthp import fit
-from fasthp.models import file
+from fasthp.models import container
 from fasthp.training.step import Step
 
 sent, steps, saved = [], [], []
-reduce, step, save = dist.all_reduce, Step.__call__, file.save_file
+reduce, step, save = dist.all_reduce, Step.__call__, container.save_file
 dist.all_reduce = lambda tensor, *rest: (sent.append(tensor.nbytes), reduce(tensor, *rest))
 Step.__call__ = lambda *arguments: (sent.clear(), step(*arguments), steps.append(sum(sent)))
-file.save_file = lambda *arguments: (saved.append(1), save(*arguments))
+container.save_file = lambda *arguments: (saved.append(1), save(*arguments))
 if pathlib.Path("stop").exists() and os.environ["RANK"] == "1":
     Step.__call__ = lambda *arguments: (signal.raise_signal(signal.SIGTERM), step(*arguments))
 try:

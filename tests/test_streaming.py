@@ -10,14 +10,15 @@ import torch
 
 from fasthp import InputError, fit_field
 from fasthp.errors import Stopped
-from fasthp.fitting import RunOptions, fit_source
+from fasthp.fitting import fit_source
 from fasthp.io.inputs import array_map
 from fasthp.io.writers import write_map
 from fasthp.jobs.demo import simulate_sky
 from fasthp.ops.backend import resolve_device
+from fasthp.sizes import parse_size
 from fasthp.training.checkpoint import Checkpointing
 from fasthp.training.feed import Feed
-from fasthp.training.memory import parse_size
+from fasthp.training.options import RunOptions
 from fasthp.training.settings import FitSettings
 from fasthp.training.step import Step
 from perf.bench_files import run_command

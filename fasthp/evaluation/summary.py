@@ -26,7 +26,9 @@ class Summary:
     device: str
     device_name: str
     backend: str
-    nside_grid: int
+    encoding: str
+    architecture: list[str]
+    nside_grid: int | None
     parameters: int
     model_bytes: int
     streamed: bool
@@ -40,7 +42,8 @@ class Summary:
         speed = f"{self.samples / self.train_seconds / 1e6:,.2f} M samples/s"
         return [
             *(line for name, score in self.fields.items() for line in _score_lines(name, score)),
-            f"model: grid Nside {self.nside_grid}, {self.parameters:,} parameters, {format_size(self.model_bytes)}",
+            *self.architecture,
+            f"model: {self.parameters:,} parameters, {format_size(self.model_bytes)}",
             f"training: {self.samples:,} samples in {self.train_seconds:.2f} s, {speed} ({self.backend})",
         ]
 

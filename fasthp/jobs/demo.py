@@ -30,7 +30,9 @@ def simulate_sky(nside: int, seed: int) -> np.ndarray:
 
 
 def run_demo(arguments: argparse.Namespace) -> None:
-    picture, settings = arguments.output or PICTURE, fit_settings(arguments, nside_grid=NSIDE // 2)
+    picture, settings = arguments.output or PICTURE, fit_settings(arguments)
+    if settings.resolved("healpix").model == "healpix" and settings.upsample == 1 and not settings.max_size:
+        settings = replace(settings, nside_grid=settings.nside_grid or NSIDE // 2)
     if not picture.lower().endswith(".png"):
         raise InputError(f"the demo writes a picture, so its output must end in .png, unlike {picture}")
     for path in filter(None, (picture, arguments.json)):

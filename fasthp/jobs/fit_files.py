@@ -10,17 +10,33 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fasthp.cli import map_choices
 from fasthp.errors import InputError
 from fasthp.io.inputs import open_map
 from fasthp.io.outputs import check_output
 from fasthp.io.source import Source
 from fasthp.jobs.flags import fit_settings, run_options, write_json
 from fasthp.jobs.world import World
+from fasthp.training.resolution import matching_model
 
 if TYPE_CHECKING:
-    from fasthp.fitting import RunOptions
+    from fasthp.training.options import RunOptions
 
-MAP_SUFFIXES = (".gz", ".fits", ".fit", ".fts", ".zarr")
+MAP_SUFFIXES = (
+    ".gz",
+    ".fits",
+    ".fit",
+    ".fts",
+    ".zarr",
+    ".nc",
+    ".nc4",
+    ".cdf",
+    ".grib",
+    ".grib2",
+    ".grb",
+    ".grb2",
+    ".csv",
+)
 
 
 class Task(NamedTuple):
@@ -37,7 +53,7 @@ def fit_files(arguments: argparse.Namespace) -> None:
     tasks, world = _tasks(arguments), World.from_environment()
     if len(tasks) == 1:  # a bad file is refused before torch is imported
         source = _open(tasks[0], arguments)
-        fit_settings(arguments).architecture(source.info, None)
+        fit_settings(arguments).resolved(matching_model(source.info.grid))
     options = run_options(arguments, world.device_name(arguments.device))
     with world.joined(options.device):
         if len(tasks) == 1:
@@ -94,14 +110,7 @@ def _model_name(input_name: str) -> str:
 
 
 def _open(task: Task, arguments: argparse.Namespace) -> Source:
-    return open_map(
-        task.input,
-        fields=arguments.field,
-        hdu=arguments.hdu,
-        ordering=arguments.ordering,
-        mask=arguments.mask,
-        multiorder_nside=arguments.multiorder_nside,
-    )
+    return open_map(task.input, mask=arguments.mask, **map_choices(arguments))
 
 
 def _try(task: Task, arguments: argparse.Namespace, options: "RunOptions") -> tuple[str, dict[str, Any]]:
@@ -128,8 +137,9 @@ def _fit(task: Task, source: Source, arguments: argparse.Namespace, options: "Ru
         verb = "resuming" if checkpointing.resume else "no checkpoint yet; fitting" if arguments.resume else "fitting"
         names, backend = ", ".join(column.name for column in source.info.columns), backend_for(options.device).name
         place = f"{describe_device(options.device)}, {backend} back end"
+        steps = f", {source.info.steps} steps" * (source.info.steps > 1)
         print(
-            f"{verb} {names} of {task.input} (Nside {source.info.nside}) on {place}",
+            f"{verb} {names} of {task.input} ({source.info.grid}{steps}) on {place}",
             *source.notes,
             sep="\n",
             flush=True,

@@ -4,24 +4,24 @@ import argparse
 import json
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fasthp.io.outputs import atomic_output
 from fasthp.training.settings import FitSettings
 
 if TYPE_CHECKING:
-    from fasthp.fitting import RunOptions
+    from fasthp.training.options import RunOptions
 
 
-def fit_settings(arguments: argparse.Namespace, **defaults: Any) -> FitSettings:
+def fit_settings(arguments: argparse.Namespace) -> FitSettings:
     given = {field.name: getattr(arguments, field.name) for field in fields(FitSettings)}
-    return FitSettings(**defaults | {name: value for name, value in given.items() if value is not None})
+    return FitSettings(**{name: value for name, value in given.items() if value is not None})
 
 
 def run_options(arguments: argparse.Namespace, device: str | None) -> "RunOptions":
-    from fasthp.fitting import RunOptions
     from fasthp.ops.backend import resolve_device
-    from fasthp.training.memory import parse_size
+    from fasthp.sizes import parse_size
+    from fasthp.training.options import RunOptions
 
     limit = None if arguments.max_memory is None else parse_size(arguments.max_memory)
     return RunOptions(resolve_device(device), limit, arguments.stream, progress=True)

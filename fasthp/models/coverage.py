@@ -1,15 +1,17 @@
 """Which pixels of the input had a value."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fasthp.io.map_info import MapInfo
-from fasthp.io.source import TILE, all_tiles
-from fasthp.sphere.healpix import ang2pix
+from fasthp.io.source import TILE, Source, all_tiles
+from fasthp.ops.places import Places, Where, directions, select
+from fasthp.sphere.grids import Healpix, LatLon, same_pixels
+from fasthp.sphere.pixels import containing
 from fasthp.sphere.rings import is_power_of_two
 
 
@@ -28,7 +30,7 @@ def join_toggles(pieces: Sequence[Tensor]) -> Tensor:
 def _without_pairs(toggles: Tensor) -> Tensor:
     """A run that starts where the last one stops is one with it."""
     pixels, counts = toggles.unique_consecutive(return_counts=True)
-    return pixels[counts == 1]
+    return pixels[counts % 2 == 1]
 
 
 @dataclass(frozen=True)
@@ -45,25 +47,34 @@ class Coverage:
 
     @property
     def complete(self) -> bool:
-        return all(count == self.info.npix for count in self.counts)
+        """Whether there are values all over the sphere."""
+        grid = self.info.grid
+        regional = isinstance(grid, LatLon) and not (grid.period and np.ptp(grid.row_edges) == np.pi)
+        return not regional and all(count == self.info.npix for count in self.counts)
+
+    @staticmethod
+    def whole(info: MapInfo) -> "Coverage":
+        return Coverage(info, tuple(torch.tensor([0, info.npix], dtype=torch.int32) for _ in info.columns))
 
     def to(self, device: torch.device) -> "Coverage":
         return Coverage(self.info, tuple(toggles.to(device) for toggles in self.toggles))
 
-    def at_directions(self, theta: Tensor, phi: Tensor) -> Tensor:
-        """Return whether the pixel around each finite direction had a value, [columns, n]."""
-        return self._at_own_pixels(ang2pix(self.info.nside, theta, phi, nest=self.info.stored_nest))
+    def steps(self, columns: int) -> list["Coverage"]:
+        """Split the first `columns` into the steps of a series that was read as one long map, each in whole tiles."""
+        info, size = (
+            replace(self.info, columns=self.info.columns[:columns], times=None),
+            -(-self.info.npix // TILE) * TILE,
+        )
+        bounds = range(0, self.info.steps * size, size)
+        parts = (
+            (_without_pairs((toggles - first).clamp(0, size)) for toggles in self.toggles[:columns]) for first in bounds
+        )
+        return [Coverage(info, tuple(part)) for part in parts]
 
-    def at_pixels(self, nside: int, pixels: Tensor, *, nest: bool) -> Tensor:
-        """As `at_directions`, for the centres of the pixels of any map."""
-        if nest == self.info.stored_nest and nside == self.info.nside:
-            return self._at_own_pixels(pixels)
-        if nest and self.info.stored_nest and nside > self.info.nside:
-            return self._at_own_pixels(pixels // (nside // self.info.nside) ** 2)
-        import healpy
-
-        angles = healpy.pix2ang(nside, pixels.cpu().numpy(), nest=nest)
-        return self.at_directions(*(torch.from_numpy(angle).to(pixels.device) for angle in angles))
+    def at(self, where: Where) -> Tensor:
+        """Return whether the pixel around each finite place had a value, [columns, n]."""
+        pixels = self._own_pixels(where).int()
+        return torch.stack([torch.searchsorted(toggles, pixels, right=True) % 2 == 1 for toggles in self.toggles])
 
     def tiles(self, nside: int) -> np.ndarray:
         """Return the tiles of a map at `nside`, in storage order, outside which every pixel is missing."""
@@ -76,6 +87,45 @@ class Coverage:
         open_runs = np.bincount(starts, minlength=len(every) + 1) - np.bincount(stops, minlength=len(every) + 1)
         return every[np.cumsum(open_runs)[:-1] > 0]
 
-    def _at_own_pixels(self, pixels: Tensor) -> Tensor:
-        pixels = pixels.int()
-        return torch.stack([torch.searchsorted(toggles, pixels, right=True) % 2 == 1 for toggles in self.toggles])
+    def _own_pixels(self, where: Where) -> Tensor:
+        own = self.info.grid
+        assert isinstance(own, Healpix | LatLon)
+        if isinstance(where, Places) and isinstance(own, Healpix) and isinstance(where.grid, Healpix):
+            if where.nested == own.stored_nest and where.grid.nside == own.nside:
+                return where.pixels()
+            if where.nested and own.stored_nest and where.grid.nside > own.nside:
+                return where.pixels() // (where.grid.nside // own.nside) ** 2
+        elif isinstance(where, Places) and same_pixels(where.grid, own):
+            return where.pixels()
+        return containing(own, *(angle.detach() for angle in directions(where)))
+
+
+def known_between(coverages: Sequence[Coverage], times: Sequence[float], where: Where, time: float | Tensor) -> Tensor:
+    """As `Coverage.at`, in a series. Between two steps both must have had a value. Other times have none."""
+    first = coverages[0].toggles[0]
+    knots = torch.tensor(times, dtype=torch.float64, device=first.device)
+    time = torch.as_tensor(time, dtype=torch.float64, device=first.device).reshape(-1)
+    before, after = torch.searchsorted(knots, time, right=True) - 1, torch.searchsorted(knots, time)
+    known = ((before >= 0) & (after < len(times))).expand(len(coverages[0].toggles), where.size).clone()
+    for step in torch.cat([before, after]).clamp(0, len(times) - 1).unique().tolist():
+        if coverages[step].complete:
+            continue
+        if len(time) == 1:
+            known &= coverages[step].at(where)
+        else:
+            uses = (before == step) | (after == step)
+            known[:, uses] &= coverages[step].at(select(where, uses))
+    return known
+
+
+def count_toggles(source: Source) -> int:
+    """Return at least as many toggles as one map's coverage has."""
+    valid = (~np.isnan(source.read(*block)).reshape(len(source.info.columns), -1) for block in source.blocks())
+    breaks = 2 * len(source.info.columns) * int((np.diff(source.tiles) > 1).sum())
+    return breaks + sum(int(np.diff(block, prepend=False, append=False).sum()) for block in valid)
+
+
+def are_toggles(toggles: Tensor, npix: int) -> bool:
+    if toggles.dtype != torch.int32 or toggles.ndim != 1 or len(toggles) % 2:
+        return False
+    return bool(((toggles >= 0) & (toggles <= npix)).all() and (toggles[1:] > toggles[:-1]).all())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.kernels.operands import Adam, AdamState, Directions, Gradients, Loss, Network, Stencils
+from fasthp.kernels.operands import Adam, AdamState, Directions, Gradients, Loss, Network, RingGraph, Stencils
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -29,6 +29,7 @@ class Backend:
     scatter: Callable[..., None]
     corners: Callable[[Stencils, Directions], tuple[Tensor, Tensor]]
     adam: Callable[[AdamState, Adam, Tensor], None]
+    laplacian: Callable[[RingGraph, Tensor, Tensor, float], None]
     narrow: ModuleType
     wide: ModuleType
 
@@ -43,17 +44,17 @@ class Backend:
 
 @cache
 def triton_backend() -> Backend:
-    from fasthp.kernels import adam, lookup, narrow, scatter, wide
+    from fasthp.kernels import adam, laplacian, lookup, narrow, scatter, wide
 
-    operations = lookup.lookup, scatter.scatter, lookup.corners, adam.adam, narrow, wide
+    operations = lookup.lookup, scatter.scatter, lookup.corners, adam.adam, laplacian.laplacian, narrow, wide
     return Backend("triton", torch.float16, torch.int64, 1 << 23, *operations)
 
 
 @cache
 def cpu_backend() -> Backend:
-    from fasthp.ops.cpu import adam, grid, narrow, wide
+    from fasthp.ops.cpu import adam, grid, laplacian, narrow, wide
 
-    operations = grid.lookup, grid.scatter, grid.corners, adam.adam, narrow, wide
+    operations = grid.lookup, grid.scatter, grid.corners, adam.adam, laplacian.laplacian, narrow, wide
     return Backend("numba", torch.float32, torch.float32, 1 << 17, *operations)
 
 

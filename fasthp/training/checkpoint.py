@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fasthp.errors import InputError, Stopped
-from fasthp.models.file import read_tensors, write_tensors
+from fasthp.models.container import read_tensors, write_tensors
 from fasthp.training.trainer import Position, Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300.0

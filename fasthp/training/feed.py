@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from fasthp.io.source import BLOCK_TILES, TILE, Source
+from fasthp.models.predictor import scale_times
 from fasthp.progress import Progress
 from fasthp.training.phases import phase
 from fasthp.training.tiles import Tiles
@@ -55,7 +56,9 @@ class Feed:
         slots, dtype = self.capacity * min(self.windows, 2) + 1, getattr(torch, self.info.read_dtype.name)
         values = torch.empty((len(self.info.columns), slots, TILE), dtype=dtype, device=device)
         values[:, -1] = math.nan  # the last tile pads batches
-        self.store = Tiles(self.tile_ids.new_zeros(slots), values, self.info.nside, self.info.stored_nest)
+        steps = self.info.times and self.info.times.values
+        times = scale_times(torch.tensor(steps, dtype=torch.float64, device=device), steps) if steps else None
+        self.store = Tiles(self.tile_ids.new_zeros(slots), values, self.info.grid, times)
         self._streams = [torch.cuda.Stream(device) for _ in range(2)] if device.type == "cuda" else []  # one a half
         for stream in self._streams:  # the store's memory may have had another use a moment ago
             stream.wait_stream(torch.cuda.current_stream())

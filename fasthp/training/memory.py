@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,11 @@ from fasthp.errors import InputError
 from fasthp.io.inputs import format_size
 from fasthp.io.source import BLOCK_TILES, TILE, Source
 from fasthp.models.architecture import Architecture
+from fasthp.models.network_architecture import AnyArchitecture, count_parameters
+from fasthp.models.network_model import VALUES_A_PIECE
+from fasthp.training.design import Design
 from fasthp.training.feed import BLOCKS_A_READ
+from fasthp.training.options import RunOptions
 from fasthp.training.recipe import largest_batch
 from fasthp.training.settings import FitSettings
 from fasthp.training.survey import overview_factor
@@ -24,7 +27,6 @@ FEWEST_WINDOW_BLOCKS = 4
 MOST_THREADS = 8  # more only wait for the interpreter
 RUNTIME = 300_000_000  # compilers, libraries loaded later, and what the allocator holds back
 READING = 20_000_000  # the buffer of a thread that reads a file
-UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
@@ -38,33 +40,20 @@ def reading_threads() -> int:
     return min(torch.get_num_threads(), MOST_THREADS)
 
 
-def parse_size(size: str | int | float) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *((?:[kmgt]i?)?)b?", str(size).strip().lower())
-    if match is None:
-        raise InputError(f"cannot read the size {size!r}: write it like 2GB, 1.5GiB or 800MB")
-    return int(float(match[1]) * UNITS[match[2]])
-
-
-def plan_memory(
-    source: Source,
-    architecture: Architecture,
-    settings: FitSettings,
-    device: torch.device,
-    limit: int | None,
-    *,
-    stream: bool,
-    ranks: int = 1,
-) -> MemoryPlan:
-    """Plan for a process that holds at most `limit` bytes of host memory, or by default what is free.
+def plan_memory(source: Source, design: Design, settings: FitSettings, options: RunOptions, ranks: int) -> MemoryPlan:
+    """Plan for a process that holds at most `options.max_memory` bytes on the host, or by default what is free.
 
     A fit that cannot work is refused here, before anything large exists.
     """
+    architecture, device, limit = design.architecture, options.device, options.max_memory
     columns, pixels, on_gpu = architecture.outputs, len(source.tiles) * TILE, device.type == "cuda"
-    stored, table = columns * source.info.read_dtype.itemsize, 4 * architecture.rows * architecture.features
+    stored, table = columns * source.info.read_dtype.itemsize, 4 * count_parameters(architecture)
     threads = reading_threads()
-    overview = pixels // overview_factor(source.info, architecture)
+    overview = pixels // overview_factor(source.info.grid, architecture)
     on_device = _training_bytes(architecture, settings, device, pixels) + (2 * table if ranks > 1 else 0)
-    on_device = max(on_device, table + 12 * columns * architecture.rows + stored * overview)
+    rows = architecture.shapes.get("grid", (0,))[0]
+    on_device = max(on_device, table + 12 * columns * rows + stored * overview, table + _smoothing_bytes(design))
+    on_device += 2 * (design.keys - 1) * design._replace(precision="float32", keys=1).stored_bytes
     on_host = (
         RUNTIME + source.held_bytes + threads * (READING + 4 * BLOCKS_A_READ * BLOCK * stored) + 3 * table * on_gpu
     )
@@ -78,22 +67,39 @@ def plan_memory(
     least = min(whole, 2 * FEWEST_WINDOW_BLOCKS * block)
     if on_gpu and room < least:
         needed = format_size(on_device + least)
-        raise InputError(f"this fit needs {needed} of free GPU memory: lower --nside-grid or --batch-size")
+        raise InputError(f"this fit needs {needed} of free GPU memory: choose a coarser grid or lower --batch-size")
     if host_room < 0 or room < least:
         needed = f"{math.ceil((in_use + on_host + (0 if on_gpu else on_device + least)) / 1e6)} MB"
         remedy = "it is more than is free" if limit is None else "raise --max-memory"
+        grid = (
+            "fit fewer steps"
+            if design.keys > 1
+            else "lower --upsample"
+            if design.detail
+            else "lower --nside-grid or --grid-rows"
+        )
         hint = ", or convert the input to Zarr, which streams" if source.held_bytes > table else ""
-        raise InputError(f"this fit needs {needed} of memory: {remedy}; or lower --nside-grid{hint}")
+        raise InputError(f"this fit needs {needed} of memory: {remedy}; or {grid}{hint}")
 
     # A power of two, so that a few megabytes more or less seldom change the fit.
     window = BLOCK << max(1, min(WINDOW_BLOCKS, int(room // (2 * block)))).bit_length() - 1
-    windows = 1 if whole <= room and not stream else max(2, math.ceil(share / window))
+    windows = 1 if whole <= room and not options.stream else max(2, math.ceil(share / window))
     return MemoryPlan(windows, math.ceil(pixels / window), threads)
 
 
-def _training_bytes(architecture: Architecture, settings: FitSettings, device: torch.device, pixels: int) -> int:
+def _smoothing_bytes(design: Design) -> int:
+    """The solver's vectors, and the values before and after, on the finest grid."""
+    architecture = design.architecture
+    if not (isinstance(architecture, Architecture) and architecture.skip):
+        return 0
+    return (design.detail or architecture.levels).rings[-1].cells * (36 + 13 * architecture.outputs)
+
+
+def _training_bytes(architecture: AnyArchitecture, settings: FitSettings, device: torch.device, pixels: int) -> int:
     """The table with its gradients and the optimiser's state, the start's sums, and a batch's buffers."""
     on_gpu, network = device.type == "cuda", architecture.network
+    if not isinstance(architecture, Architecture):
+        return 24 * count_parameters(architecture) + 16 * (network.depth + 2) * VALUES_A_PIECE[device.type]
     tables = (3 if architecture.skip else 4) + (settings.deterministic and on_gpu)
     start = 3 * architecture.outputs * architecture.skip * (2 if settings.deterministic and on_gpu else 1)
     sample = 8 * network.inputs + 16 * network.outputs + 48

@@ -13,6 +13,7 @@ from torch import Tensor
 from fasthp.io.source import BLOCK_TILES, TILE, Source
 from fasthp.kernels.operands import AdamState
 from fasthp.models.model import Model
+from fasthp.ops.places import Places
 
 SHARED_ROWS = 1 << 12  # the levels up to Nside 16; within the rows that the optimiser always visits
 
@@ -39,7 +40,7 @@ class Ranks:
         """Work out how much of each cell's weight comes from this rank's pixels."""
         weights = model.table.new_zeros((len(model.table), 1), dtype=model.backend.ordered_dtype)
         for tiles in torch.tensor(share.tiles, device=model.device).split(model.backend.batch_size // TILE):
-            points = model.pyramid.pixels(share.info.nside, tiles, TILE, nest=share.info.stored_nest)
+            points = model.pyramid.points(Places(share.info.grid, tiles, TILE))
             model.backend.scatter(weights, model.pyramid.stencils, points, None, model.table.new_ones((1, points.size)))
         own = weights.float()
         total = self.sum(own.clone())

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fasthp.io.source import TILE
 from fasthp.training.feed import Window
-from fasthp.training.tiles import Tiles
+from fasthp.training.tiles import Batch, Tiles
 
 
 class Sampler:
@@ -50,3 +50,8 @@ class Sampler:
         slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
         tiles = ids[slots] if self._split == 1 else (self._shifts[slots // self._split] + slots).long()
         return tiles, values.view(len(values), -1, self.tile)[:, slots].flatten(1).float()
+
+    def batch(self) -> Batch:
+        """As `draw`, in the form that a model takes."""
+        tiles, targets = self.draw()
+        return self.store.batch(tiles, self.tile, targets, self.steps)

@@ -3,14 +3,17 @@
 A sweep adds to each cell the interpolation-weighted mean of the residual around it (a Jacobi step).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from fasthp.kernels.operands import FIXED_POINT_UNIT, Pixels
+from fasthp.kernels.operands import FIXED_POINT_UNIT, Points
+from fasthp.models.direct import DirectGrid
 from fasthp.models.model import Model
+from fasthp.models.network_model import NetworkModel
 from fasthp.ops.backend import large_zeros
+from fasthp.training.resolution import spacing
 from fasthp.training.tiles import Tiles
 
 # A sweep with factor f removes the part of the error whose eigenvalue is 1 / f. Those of bilinear
@@ -19,46 +22,69 @@ from fasthp.training.tiles import Tiles
 THOROUGH = (1.0, 1.5, 2.2)
 QUICK = (1.0,)
 SMALLEST_WEIGHT = 1e-6
+REACHED = 1e-2  # a weight from which a cell counts as known
 
 
 def start_coarse_levels(model: Model, overview: Tiles, *, deterministic: bool) -> None:
-    for level, nside in enumerate(model.architecture.nsides[:-1]):
+    levels = model.architecture.levels
+    for level in range(len(levels) - 1):
         # What a coarse level leaves, the next takes up: only those near the data's resolution need care.
-        near = overview.nside <= 2 * nside < 4 * overview.nside
+        near = 0.501 < levels.only(slice(level, level + 1)).spacing / spacing(overview.grid) < 2.001
         LevelFit(model, level, deterministic=deterministic).sweep(overview, THOROUGH if near else QUICK)
+
+
+def start_context(model: NetworkModel, overview: Tiles, *, deterministic: bool) -> None:
+    if model.context is not None:
+        LevelFit(model.context, 0, deterministic=deterministic).sweep(overview, 2 * THOROUGH)
+
+
+def cells_with_data(model: Model, parts: Iterable[Tiles], *, deterministic: bool) -> Tensor:
+    """Return which cells of the finest level the valid pixels reach, [outputs, cells]."""
+    finest = LevelFit(model, model.pyramid.levels - 1, deterministic=deterministic)
+    for tiles in parts:
+        finest.weigh(tiles)
+    return (finest.weights[finest.rows] > REACHED / finest.unit).T.contiguous()
 
 
 class LevelFit:
     """Fits one level to what the coarser ones leave, on one or several parts of a map in turn."""
 
-    def __init__(self, model: Model, level: int, *, deterministic: bool) -> None:
+    def __init__(self, model: Model | DirectGrid, level: int, *, deterministic: bool) -> None:
         self._model, self._level = model, level
-        self._rows = slice(*model.pyramid.offsets[level : level + 2])
+        self.rows = slice(*model.pyramid.offsets[level : level + 2])
         self._dtype = model.backend.ordered_dtype if deterministic else torch.float32
         # Kept between parts, so that a cell on a border heeds the pixels of both sides.
         self.weights = self._zeros()
 
+    def weigh(self, tiles: Tiles) -> None:
+        for places, _, values in tiles.batches():
+            self._scatter(self.weights, self._model.pyramid.points(places), (values == values).float().contiguous())
+
     def sweep(self, tiles: Tiles, factors: Sequence[float]) -> None:
-        model, own = self._model, self._model.pyramid.stencils.levels(self._level, self._level + 1)
-        for points, values in tiles.batches(model):
-            model.backend.scatter(self.weights, own, points, None, (values == values).float().contiguous())
-        divisor = self.weights[self._rows].float().clamp(min=SMALLEST_WEIGHT / self._unit)
+        model = self._model
+        self.weigh(tiles)
+        divisor = self.weights[self.rows].float().clamp(min=SMALLEST_WEIGHT / self.unit)
         totals = self._zeros()
         for factor in factors:
-            for points, values in tiles.batches(model):
-                model.backend.scatter(totals, own, points, None, self._residuals(points, values).nan_to_num_(0.0))
-            features = model.table[self._rows, : model.network.outputs]
-            features.addcdiv_(totals[self._rows].float(), divisor, value=factor)
-            totals[self._rows] = 0
+            for places, _, values in tiles.batches():
+                points = model.pyramid.points(places)
+                self._scatter(totals, points, self._residuals(points, values).nan_to_num_(0.0))
+            features = model.table[self.rows, : model.outputs]
+            features.addcdiv_(totals[self.rows].float(), divisor, value=factor)
+            totals[self.rows] = 0
 
     @property
-    def _unit(self) -> float:
+    def unit(self) -> float:
         return 1.0 if self._dtype.is_floating_point else FIXED_POINT_UNIT
 
-    def _residuals(self, points: Pixels, values: Tensor) -> Tensor:
+    def _scatter(self, table: Tensor, points: Points, values: Tensor) -> None:
+        own = self._model.pyramid.stencils.levels(self._level, self._level + 1)
+        self._model.backend.scatter(table, own, points, None, values)
+
+    def _residuals(self, points: Points, values: Tensor) -> Tensor:
         model, sums = self._model, values.new_empty(values.shape)
         model.backend.lookup(model.table, model.pyramid.stencils.levels(0, self._level + 1), points, None, sums)
         return torch.sub(values, sums, out=sums)
 
     def _zeros(self) -> Tensor:
-        return large_zeros((self._rows.stop, self._model.network.outputs), self._dtype, self._model.device)
+        return large_zeros((self.rows.stop, self._model.outputs), self._dtype, self._model.device)

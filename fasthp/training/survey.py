@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.io.map_info import MapInfo
 from fasthp.io.source import TILE
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage, find_toggles, join_toggles
+from fasthp.models.network_architecture import AnyArchitecture
 from fasthp.models.normalisation import Normalisation
 from fasthp.progress import Progress
+from fasthp.sphere.grids import Grid, Healpix
+from fasthp.sphere.levels import HealpixLevels
 from fasthp.training.feed import Feed
 from fasthp.training.holdout import Holdout
 from fasthp.training.tiles import Tiles
@@ -21,21 +23,35 @@ from fasthp.training.tiles import Tiles
 
 @dataclass(frozen=True)
 class Survey:
-    coverage: Coverage  # of all valid pixels, as are the spans and the checksum
-    spans: tuple[float, ...]  # largest minus smallest value of each column, for the PSNR
+    coverage: Coverage  # of all valid pixels, as are the extremes and the checksum
+    lows: tuple[float, ...]
+    highs: tuple[float, ...]
     checksum: int
-    counts: tuple[int, ...]  # of the pixels that are trained on, as is the normalisation
+    counts: tuple[int, ...]  # of the pixels that are trained on, as is all that follows
     normalisation: Normalisation
+    never_negative: tuple[bool, ...]
+
+    @property
+    def floors(self) -> list[float]:
+        """Zero in normalised units for each column that is never negative, and no bound for the others."""
+        columns = zip(self.never_negative, self.normalisation.means, self.normalisation.scales, strict=True)
+        return [-mean / scale if bounded and scale else -math.inf for bounded, mean, scale in columns]
 
 
-def overview_factor(info: MapInfo, architecture: Architecture) -> int:
+def overview_factor(grid: Grid, architecture: AnyArchitecture) -> int:
     """Return how many pixels make one of the overview: a map of means, as fine as the grid, for the pyramid start."""
-    if not architecture.skip:
-        return TILE
-    return min(max(info.nside // architecture.nside, 1) ** 2, TILE) if info.stored_nest else 1
+    levels = architecture.pyramids.get("grid")
+    if levels is None or (isinstance(architecture, Architecture) and not architecture.skip):
+        return TILE  # nothing reads it
+    if architecture.timed or not (isinstance(grid, Healpix) and grid.stored_nest):
+        return 1
+    side = int(1.001 * levels.spacing / HealpixLevels((grid.nside,)).spacing)
+    return min(1 << max(side.bit_length() - 1, 0), grid.nside, math.isqrt(TILE)) ** 2
 
 
-def survey(feed: Feed, holdout: Holdout, factor: int, bar: Progress) -> tuple[Survey, Tiles]:
+def survey(
+    feed: Feed, holdout: Holdout, factor: int, bar: Progress, *, may_be_empty: bool = False
+) -> tuple[Survey, Tiles]:
     """Go through round -1, blanking held-out pixels. Return the survey and the normalised overview."""
     store, info = feed.store, feed.info
     means = store.values.new_empty((len(store.values), len(feed.tile_ids), TILE // factor))
@@ -50,15 +66,23 @@ def survey(feed: Feed, holdout: Holdout, factor: int, bar: Progress) -> tuple[Su
             holdout.keep(piece, hidden=False)
             trained = _extremes(piece.values) if holdout.share else extremes
             moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, trained, factor)
-            figures.append(torch.cat([extremes, moments]))
+            figures.append(torch.cat([extremes, trained[:1], moments]))
     columns = torch.stack(figures).permute(2, 1, 0).cpu().numpy()
-    spans, counts, centres, scales = zip(*map(_combine, (c.name for c in info.columns), columns), strict=True)
-    normalisation = Normalisation(centres, scales)
-    overview = Tiles(feed.tile_ids, means, info.nside // math.isqrt(factor), info.stored_nest)
+    lows, highs = (tuple(bound.tolist()) for bound in (columns[:, 0].min(1), columns[:, 1].max(1)))
+    counts, centres, scales = zip(*map(_combine, columns[:, 3:]), strict=True)
+    for column, low, high, count in zip(info.columns, lows, highs, counts, strict=True):
+        if not (count or may_be_empty):
+            raise InputError(f"every pixel of {column.name} is missing, masked or held out: there is nothing to fit")
+        if count and not math.isfinite(high - low):
+            raise InputError(f"the values of {column.name} span more than float64 holds")
+    normalisation, grid = Normalisation(centres, scales), info.grid
+    coarser = Healpix(max(grid.nside // math.isqrt(factor), 1)) if isinstance(grid, Healpix) else grid
+    overview = Tiles(feed.tile_ids, means, coarser, store.times)
     for piece in overview.pieces():
         normalisation.apply(piece.values)
     coverage = Coverage(info, tuple(map(join_toggles, toggles)))
-    return Survey(coverage, spans, int(checksum), counts, normalisation), overview
+    never_negative = tuple((columns[:, 2].min(1) >= 0).tolist())
+    return Survey(coverage, lows, highs, int(checksum), counts, normalisation, never_negative), overview
 
 
 def _checksum(tiles: Tiles) -> Tensor:
@@ -92,16 +116,13 @@ def _sum_groups(values: Tensor, factor: int) -> Tensor:
     return values
 
 
-def _combine(name: str, pieces: np.ndarray) -> tuple[float, int, float, float]:
-    """From one column's figures, [5, pieces], return its span, count, mean and standard deviation."""
-    span = float(pieces[1].max()) - float(pieces[0].min())
-    count, mean, deviation = pieces[2:, pieces[2] > 0]
+def _combine(pieces: np.ndarray) -> tuple[int, float, float]:
+    """From one column's moments, [3, pieces], return its count, mean and standard deviation."""
+    count, mean, deviation = pieces[:, pieces[0] > 0]
     if not len(count):
-        raise InputError(f"every pixel of {name} is missing, masked or held out: there is nothing to fit")
-    if not math.isfinite(span):
-        raise InputError(f"the values of {name} span more than float64 holds")
+        return 0, 0.0, 0.0
     share = count / count.sum()
     centre = float(mean[0] + share @ (mean - mean[0]))
     spread = np.hypot(deviation, mean - centre)
     largest = float(spread.max())
-    return span, int(count.sum()), centre, largest * math.sqrt(share @ (spread / (largest or 1.0)) ** 2)
+    return int(count.sum()), centre, largest * math.sqrt(share @ (spread / (largest or 1.0)) ** 2)

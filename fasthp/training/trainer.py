@@ -9,15 +9,17 @@ from torch import Tensor
 
 from fasthp.io.source import TILE
 from fasthp.models.model import Model
+from fasthp.models.network_model import NetworkModel
 from fasthp.progress import Progress
 from fasthp.training.feed import Feed, Window
+from fasthp.training.network_step import NetworkStep
 from fasthp.training.ranks import Ranks
 from fasthp.training.recipe import EXACT, MOST_PASSES, PROGRESS, SLOWDOWN, choose_recipe
 from fasthp.training.sampler import Sampler
 from fasthp.training.scoring import squared_errors
 from fasthp.training.settings import FitSettings
 from fasthp.training.start import THOROUGH, LevelFit
-from fasthp.training.step import Step
+from fasthp.training.step import BaseStep, Step
 
 SMALLEST_START_ERROR = 1e-6
 PROBE_TILES = 1024
@@ -40,16 +42,24 @@ class Position:
 
 
 class Trainer:
-    def __init__(self, model: Model, feed: Feed, settings: FitSettings, valid: int, ranks: Ranks | None) -> None:
+    def __init__(
+        self, model: Model | NetworkModel, feed: Feed, settings: FitSettings, valid: int, ranks: Ranks | None
+    ) -> None:
         """`valid` counts the values that a round trains on."""
         self.model, self.feed, self.position = model, feed, Position()
         self._settings, self._valid, self.ranks = settings, valid, ranks
         self._recipe = choose_recipe(settings, model.architecture, feed.windows * feed.capacity * TILE, model.device)
         self._sampler = Sampler(feed.store, feed.capacity, self._recipe.tile, self._recipe.batch_size)
-        self._step = Step(model, self._recipe, self._sampler, deterministic=settings.deterministic)
-        self._round_errors = model.table.new_zeros(self._recipe.repeats, dtype=torch.float64)
+        self._step: BaseStep
+        if isinstance(model, Model):
+            self._step = Step(model, self._recipe, self._sampler, deterministic=settings.deterministic, ranks=ranks)
+        else:
+            self._step = NetworkStep(model, self._recipe, self._sampler)
+        budget = self._recipe.steps and max(round(self._recipe.steps / (feed.windows * self._sampler.steps)), 1)
+        self.epochs = settings.epochs or budget
+        self._round_errors = model.weights.new_zeros(self._recipe.repeats, dtype=torch.float64)
         self._finest: LevelFit | None = None
-        if model.architecture.skip:
+        if isinstance(model, Model) and model.architecture.skip:
             self._finest = LevelFit(model, model.pyramid.levels - 1, deterministic=settings.deterministic)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -77,13 +87,13 @@ class Trainer:
         errors = self.position.errors
         if errors and not math.isfinite(errors[-1]):
             return True
-        if self._settings.epochs is not None:
-            return len(errors) >= self._settings.epochs
+        if self.epochs is not None:
+            return len(errors) >= self.epochs
         exact = bool(errors) and errors[-1] < EXACT
         return exact or self.position.stalls >= self._recipe.stalls or len(errors) >= MOST_PASSES
 
     def _repeats(self) -> int:
-        left = (self._settings.epochs or MOST_PASSES) - len(self.position.errors)
+        left = (self.epochs or MOST_PASSES) - len(self.position.errors)
         return min(self._recipe.repeats, left) if self.feed.windows > 1 else 1
 
     def _visit(self, window: Window, bar: Progress, pause: Callable[[], None]) -> None:
@@ -107,12 +117,12 @@ class Trainer:
             self._reuse(window)
 
     def _take_step(self, window: Window, passes_in_visit: float) -> None:
-        self._step(self._rate(passes_in_visit), self.ranks)
+        self._step(self._rate(passes_in_visit))
         self.position.passes += (window.stop - window.start) / len(self.feed.tile_ids) / self._sampler.steps
 
     def _may_reuse(self) -> bool:
         """Whether the number of passes may follow the speed of the disk."""
-        free = self._settings.epochs is None and not self._settings.deterministic and self.ranks is None
+        free = self.epochs is None and not self._settings.deterministic and self.ranks is None
         return free and self.model.device.type == "cuda" and (self.position.visit + 1) % self.feed.windows > 0
 
     def _reuse(self, window: Window) -> None:
@@ -128,9 +138,9 @@ class Trainer:
 
     def _rate(self, passes_in_visit: float) -> float:
         """The factor of the rates: it falls at each stall or, given the epochs, to zero over their second half."""
-        if self._settings.epochs is None:
+        if self.epochs is None:
             return SLOWDOWN**self.position.stalls
-        return min(1.0, 2 - 2 * (len(self.position.errors) + passes_in_visit) / self._settings.epochs)
+        return min(1.0, 2 - 2 * (len(self.position.errors) + passes_in_visit) / self.epochs)
 
     def _probe(self, window: Window) -> float:
         """Return the model's error on tiles spread through a window."""
@@ -141,7 +151,7 @@ class Trainer:
 
     def _end_round(self) -> None:
         errors = self.position.errors
-        errors += self._summed(self._round_errors)[: self._repeats()].div(self._valid).sqrt().tolist()
+        errors += self._summed(self._round_errors)[: self._repeats()].div(max(self._valid, 1)).sqrt().tolist()
         self._round_errors.zero_()
         if len(errors) > 1 and errors[-1] > (1 - PROGRESS) * errors[-2]:
             self.position.stalls += 1

@@ -1,5 +1,7 @@
 """Networks of any shape in torch's matrix products, on pieces of a batch that stay in the cache."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,10 @@ VALUES_A_THREAD = 1 << 19  # in one layer of one piece
 TRAINING_DTYPE = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def apply_layers(layers: list[Tensor], values: Tensor) -> Tensor:
+def apply_layers(layers: list[Tensor], values: Tensor, activation: Callable[[Tensor], Tensor] = torch.relu_) -> Tensor:
     """Return the outputs [n, outputs] for `values` [n, inputs], on any device and differentiably."""
     for layer in layers[:-1]:
-        values = torch.addmm(layer[-1], values, layer[:-1]).relu_()
+        values = activation(torch.addmm(layer[-1], values, layer[:-1]))
     return torch.addmm(layers[-1][-1], values, layers[-1][:-1])
 
 

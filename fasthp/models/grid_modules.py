@@ -1,4 +1,4 @@
-"""The HEALPix pyramid for users' own PyTorch models."""
+"""The pyramids for users' own PyTorch models."""
 
 from functools import lru_cache
 
@@ -9,31 +9,39 @@ from torch import Tensor, nn
 from fasthp.errors import InputError, require_integer
 from fasthp.io.map_info import MAX_NSIDE, check_nside
 from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
-from fasthp.models.architecture import level_nsides
 from fasthp.models.model import INITIAL_SPREAD
 from fasthp.ops.autograd import interpolate
 from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.directions import as_angles, check_colatitude
 from fasthp.ops.pyramid import Pyramid
 from fasthp.sphere.healpix import ring2nest
-from fasthp.sphere.rings import healpix_rings
+from fasthp.sphere.levels import (
+    MAX_SIDE,
+    EquirectLevels,
+    HealpixLevels,
+    Levels,
+    check_growth,
+    keep_finest,
+    nside_ladder,
+    shape_ladder,
+)
+from fasthp.sphere.rings import healpix_rings, is_power_of_two
 
 
-class HealpixGrid(nn.Module):
-    """Learned features on HEALPix grids of Nside 1, 2, 4, ..., `nside`, or on the finest `levels` of them.
+class _GridModule(nn.Module):
+    """Called with colatitude and longitude in radians, [...], it returns [..., levels * features].
 
-    Called with colatitude and longitude in radians, [...], it returns [..., levels * features]: each
-    level's 4-point interpolation, coarse to fine. `table` holds the levels in that order, each in RING order.
+    That is each level's 4-point interpolation, coarse to fine. `table` holds the levels in that order.
     """
 
     entries: Tensor
     edge_bits: Tensor
 
-    def __init__(self, nside: int, features: int = 2, levels: int | None = None) -> None:
+    def __init__(self, levels: Levels, features: int) -> None:
         super().__init__()
         require_integer("the number of features", features, 1, MAX_FEATURES)
-        self.nsides, self.features = level_nsides(nside, levels), features
-        pyramid = Pyramid([healpix_rings(nside) for nside in self.nsides], torch.get_default_device())
+        self.levels, self.features = levels, features
+        pyramid = Pyramid(levels.rings, torch.get_default_device())
         table = large_zeros((pyramid.rows, features), torch.float32, pyramid.device)
         self.table = nn.Parameter(table.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD))
         self._level_cells = pyramid.stencils.level_cells
@@ -43,7 +51,7 @@ class HealpixGrid(nn.Module):
 
     @property
     def out_features(self) -> int:
-        return len(self.nsides) * self.features
+        return len(self._level_cells) * self.features
 
     def forward(self, theta: Tensor, phi: Tensor) -> Tensor:
         theta, phi = as_angles(theta, phi, self.table.device)
@@ -52,7 +60,34 @@ class HealpixGrid(nn.Module):
         return features.T.contiguous().to(self.table.dtype).view(*theta.shape, self.out_features)
 
     def extra_repr(self) -> str:
-        return f"nside={self.nsides[-1]}, features={self.features}, levels={len(self.nsides)}"
+        return f"{self.levels}, features={self.features}, levels={len(self.levels)}"
+
+
+class HealpixGrid(_GridModule):
+    """Learned features on HEALPix grids of Nside 1, 2, 4, ..., `nside`, or on the finest `levels` of them.
+
+    Each level is in RING order.
+    """
+
+    def __init__(self, nside: int, features: int = 2, levels: int | None = None) -> None:
+        require_integer("the grid's Nside", nside, 1, MAX_NSIDE)
+        if not is_power_of_two(nside):
+            raise InputError(f"the grid's Nside must be a power of two, not {nside}")
+        super().__init__(keep_finest(HealpixLevels(nside_ladder(int(nside))), levels), features)
+        self.nsides = list(nside_ladder(int(nside))[-len(self.levels) :])
+
+
+class EquirectGrid(_GridModule):
+    """Learned features on grids of square cells, from 17 rows between the poles to `rows`, in ratios up to `growth`.
+
+    A level is the north pole, then its other rows going east from longitude 0, then the south pole.
+    """
+
+    def __init__(self, rows: int, features: int = 2, levels: int | None = None, growth: float = 1.5) -> None:
+        require_integer("the grid's rows", rows, 3, MAX_SIDE // 2)
+        check_growth(growth)
+        finest = EquirectLevels.whole_sphere(int(rows))
+        super().__init__(keep_finest(finest.with_shapes(shape_ladder(finest.shapes[0], growth)), levels), features)
 
 
 def get_interp_weights(

@@ -1,0 +1,78 @@
+"""Choosing a prior by how well it predicts known cells that are hidden from it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasthp.smoothing.prior import Prior, Smoother
+from fasthp.sphere.rings import Rings
+
+ORDERS = (1, 2, 3, 4)
+NOISES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+HIDDEN_SHARE = 0.12
+FEWEST_TRIALS = 30  # hidden cells; with fewer, the choice would be chance
+WHOLE_GRID = 200_000  # cells; a larger grid is judged on patches
+PATCHES, PATCH_SIDE = 12, 128
+BORDER = 4  # cells of a patch that feel its edge, and are not scored
+STEPS = 40
+
+
+def choose_prior(rings: Rings, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
+    """Return the best prior for `values` [cells]; without `noisy`, the best that passes through the data."""
+    random = np.random.default_rng(0)
+    scored = known
+    if rings.cells > WHOLE_GRID:
+        rings, cells, inside = _patches(rings, known.cpu().numpy(), random)
+        values, known = values[cells], known[cells]
+        scored = known & torch.from_numpy(inside).to(known.device)
+    hidden = scored & torch.from_numpy(random.random(len(known)) < HIDDEN_SHARE).to(known.device)
+    if int(hidden.sum()) < FEWEST_TRIALS:
+        return Prior()
+    smoother, free = Smoother(rings, values.device), hidden | ~known
+    start = smoother.fill(values.masked_fill(hidden, 0), free, Prior(1), STEPS)
+
+    @cache
+    def error(prior: Prior) -> float:
+        return float((smoother.fill(start, free, prior, STEPS) - values)[hidden].norm())
+
+    best = descend([Prior(order) for order in ORDERS], error)
+    if noisy:  # noise makes a smooth signal look rough, so the next order gets a chance too
+        orders = [order for order in (best.order, best.order + 1) if 1 < order <= ORDERS[-1]]
+        best = min(best, *(descend([Prior(order, n) for n in NOISES], error) for order in orders), key=error)
+    return best
+
+
+def descend(priors: list[Prior], error: Callable[[Prior], float]) -> Prior:
+    """Go along `priors` for as long as the error falls."""
+    best = priors[0]
+    for prior in priors[1:]:
+        if not error(prior) < error(best):
+            break
+        best = prior
+    return best
+
+
+def _patches(rings: Rings, known: np.ndarray, random: np.random.Generator) -> tuple[Rings, np.ndarray, np.ndarray]:
+    """Return a grid of square patches around known cells, its cells in `rings`, and which are far from an edge."""
+    start, candidates = rings.start, np.flatnonzero(known[::7]) * 7
+    offset, stored, inner = np.zeros((3, len(start)), np.int64)
+    for part in filter(len, np.array_split(candidates, PATCHES)):
+        cell = random.choice(part)
+        ring = np.searchsorted(start, cell, "right") - 1
+        turns = (rings.first[ring] + cell - start[ring]) / rings.count[ring]
+        near = np.arange(max(ring - PATCH_SIDE // 2, 0), min(ring + PATCH_SIDE // 2, len(start)))
+        near = near[near > np.flatnonzero(stored).max(initial=-2) + 1]  # an empty ring parts two patches
+        count, room = rings.count[near], rings.stored[near]
+        west = ((turns * count).astype(np.int64) - rings.first[near]) % count - PATCH_SIDE // 2
+        stored[near] = np.minimum(room, PATCH_SIDE)
+        offset[near] = np.where(room < count, west.clip(0, room - stored[near]), west % count)
+        inner[near[BORDER:-BORDER]] = 1
+    patches = replace(rings, first=(rings.first + offset) % rings.count, stored=stored)
+    ring = np.repeat(np.arange(len(start)), stored)
+    place = np.arange(len(ring)) - patches.start[ring]
+    inside = (inner[ring] > 0) & (place >= BORDER) & (place < stored[ring] - BORDER)
+    return patches, start[ring] + (offset[ring] + place) % rings.count[ring], inside

@@ -1,0 +1,200 @@
+"""The levels of a pyramid, from coarse to fine, in either family of grids."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from numbers import Real
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fasthp.errors import InputError, require_integer
+from fasthp.sphere.grids import LatLon
+from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window
+
+MAX_NSIDE = 8192
+MAX_SIDE = 65_535  # rings of a level, or cells on a ring
+MAX_LEVELS = 40
+BASE_ROWS = 17  # of the coarsest equirectangular level: 16 steps from pole to pole
+MARGIN = 4  # rows and columns kept on each side of a regional grid
+
+
+class Frame(NamedTuple):
+    """Where a pyramid's turn of longitude lies, in degrees: it starts at `west`, and `span` fills it.
+
+    A regional pyramid is closed into a turn by `margin`, which belongs half to its east and half to its west.
+    """
+
+    west: float = 0.0
+    span: float = 360.0
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class HealpixLevels:
+    nsides: tuple[int, ...]
+    region: Region | None = None  # the grids store only this part of the sphere
+
+    name: ClassVar[str] = "healpix"
+    frame: ClassVar[Frame] = Frame()
+
+    def __post_init__(self) -> None:
+        require_integer("the number of levels", len(self.nsides), 1, MAX_LEVELS)
+        for nside in self.nsides:
+            require_integer("the grid's Nside", nside, 1, MAX_NSIDE)
+        for number in self.region or ():
+            require_integer("a bound of the region", number, 0, TURN)
+
+    def __len__(self) -> int:
+        return len(self.nsides)
+
+    @property
+    def spacing(self) -> float:
+        """Between the cells of the finest level, in radians."""
+        return math.sqrt(math.pi / 3) / self.nsides[-1]
+
+    @cached_property
+    def rings(self) -> list[Rings]:
+        return [healpix_window(nside, self.region) if self.region else healpix_rings(nside) for nside in self.nsides]
+
+    def only(self, levels: slice) -> "HealpixLevels":
+        return HealpixLevels(self.nsides[levels], self.region)
+
+    def finer(self, factor: int, *, means: bool = True) -> "HealpixLevels":
+        """Return one level whose cells divide those of the finest: HEALPix pixels are always means."""
+        return HealpixLevels((self.nsides[-1] * factor,), self.region)
+
+    def __str__(self) -> str:
+        return f"HEALPix, Nside {self.nsides[0]} to {self.nsides[-1]}" + ", on part of the sphere" * bool(self.region)
+
+
+@dataclass(frozen=True)
+class EquirectLevels:
+    """Each level has rows spread evenly along `lats`, and one cell at each pole."""
+
+    lats: tuple[float, ...]  # the first and the last row; where the spacing is uneven, those between too
+    frame: Frame
+    shapes: tuple[tuple[int, int], ...]  # rows and columns
+    centred: bool = False  # whether the columns are half a cell east of the frame's
+    thinned: bool = False  # whether rows have fewer cells towards the poles, which keeps their areas equal
+
+    name: ClassVar[str] = "equirect"
+
+    def __post_init__(self) -> None:
+        require_integer("the number of levels", len(self.shapes), 1, MAX_LEVELS)
+        for rows, columns in self.shapes:
+            require_integer("the grid's rows", rows, 2, MAX_SIDE)
+            require_integer("the grid's columns", columns, 2, MAX_SIDE)
+        falling = len(self.lats) > 1 and all(north > south for north, south in pairwise(self.lats))
+        if not (falling and self.lats[0] <= 90 and self.lats[-1] >= -90):
+            raise InputError("a grid's latitudes must fall, from at most 90 to at least -90")
+        if not (math.isfinite(self.frame.west) and 0 <= self.frame.margin < self.frame.span <= 360):
+            raise InputError("a grid's longitudes must span more than 0 and at most 360 degrees")
+
+    @staticmethod
+    def whole_sphere(rows: int) -> "EquirectLevels":
+        """Return one level of square cells, with `rows` from pole to pole."""
+        return EquirectLevels((90.0, -90.0), Frame(), ((rows, 2 * (rows - 1)),))
+
+    @staticmethod
+    def matching(grid: LatLon) -> "EquirectLevels":
+        """Return one level that has a cell at each pixel of `grid`, and a margin where that is regional."""
+        lats, beyond = np.array(grid.lats), np.arange(1, MARGIN + 1)
+        north = (lats[0] + beyond * (lats[0] - lats[1]))[::-1] if grid.row_edges[0] > 0 else lats[:0]
+        south = lats[-1] + beyond * (lats[-1] - lats[-2]) if grid.row_edges[-1] < math.pi else lats[:0]
+        lats = np.concatenate([north[north < 90], lats, south[south > -90]])
+        even = np.abs(lats - np.linspace(lats[0], lats[-1], len(lats))).max() < 1e-4 * (lats[0] - lats[1])
+        count = grid.period or grid.count + 2 * MARGIN
+        frame = Frame(grid.west)
+        if not grid.period:
+            count = max(grid.count, min(count, int(360 / grid.step)))
+            frame = Frame(grid.west, min(count * grid.step, 360), (count - grid.count + 1) * grid.step)
+        return EquirectLevels(tuple((lats[[0, -1]] if even else lats).tolist()), frame, ((len(lats), count),))
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def spacing(self) -> float:
+        rows, columns = self.shapes[-1]
+        return math.radians(max((self.lats[0] - self.lats[-1]) / (rows - 1), self.frame.span / columns))
+
+    def row_lats(self, rows: int) -> np.ndarray:
+        return np.interp(np.linspace(0, 1, rows), np.linspace(0, 1, len(self.lats)), self.lats)
+
+    @cached_property
+    def rings(self) -> list[Rings]:
+        return [self._level(*shape) for shape in self.shapes]
+
+    def only(self, levels: slice) -> "EquirectLevels":
+        return self.with_shapes(self.shapes[levels])
+
+    def with_shapes(self, shapes: tuple[tuple[int, int], ...]) -> "EquirectLevels":
+        return replace(self, shapes=shapes)
+
+    def finer(self, factor: int, *, means: bool = False) -> "EquirectLevels":
+        """Return one level `factor` times as fine as the finest: through its cells, or with `means` dividing them."""
+        rows, columns = self.shapes[-1]
+        if not means:
+            return self.with_shapes((((rows - 1) * factor + 1, columns * factor),))
+        lats = self.row_lats(rows)
+        beyond = np.concatenate([[2 * lats[0] - lats[1]], lats, [2 * lats[-1] - lats[-2]]])
+        lats = np.interp((np.arange(rows * factor) + 0.5) / factor + 0.5, np.arange(rows + 2), beyond)
+        lats = lats[np.abs(lats) < 90]
+        return EquirectLevels(tuple(lats.tolist()), self.frame, ((len(lats), columns * factor),), factor % 2 == 0)
+
+    def _level(self, rows: int, columns: int) -> Rings:
+        theta = np.radians(90 - self.row_lats(rows))
+        theta = np.concatenate([[0], theta[(theta > 1e-9) & (theta < math.pi - 1e-9)], [math.pi]])
+        widths = np.sin(theta[1:-1]) if self.thinned else np.ones(len(theta) - 2)
+        # The offset keeps a whole number whole, however the sine was rounded.
+        inner = np.ceil(columns * widths / widths.max(initial=1e-9) - 1e-6).clip(min=min(columns, 4))
+        count = np.array([1, *inner, 1], np.int64)
+        return Rings(theta, count, (count > 1) * np.int64(self.centred), np.zeros_like(count), count)
+
+    def __str__(self) -> str:
+        (rows, columns), (most_rows, most_columns) = self.shapes[0], self.shapes[-1]
+        return (
+            f"equirectangular{' with thinned rows' * self.thinned}, {rows} x {columns} to {most_rows} x {most_columns}"
+        )
+
+
+Levels = HealpixLevels | EquirectLevels
+
+
+def check_growth(growth: object) -> None:
+    if not (isinstance(growth, Real) and 1.1 <= float(growth) <= 16):
+        raise InputError(f"the growth must be from 1.1 to 16, not {growth!r}")
+
+
+def nside_ladder(finest: int, growth: float = 2) -> tuple[int, ...]:
+    """Return each Nside from 1 to `finest`, about `growth` times the one before."""
+    steps = round(math.log(finest, growth))
+    return tuple(sorted({1, *(max(round(finest / growth**step), 1) for step in range(steps + 1))}))
+
+
+def shape_ladder(finest: tuple[int, int], growth: float = 1.5) -> tuple[tuple[int, int], ...]:
+    """Return the shapes from BASE_ROWS rows to `finest`, in equal ratios of at most `growth`."""
+    rows, columns = finest
+    ratio = max(rows - 1, columns / 2) / (BASE_ROWS - 1)
+    steps = max(math.ceil(math.log(ratio, growth) - 1e-9), 0)
+    return tuple(dict.fromkeys([*(_scaled(finest, ratio ** (-step / steps)) for step in range(steps, 0, -1)), finest]))
+
+
+def one_level_of(levels: Levels, coarseness: float) -> Levels:
+    """Return one level that is about `coarseness` times as coarse as the finest."""
+    if isinstance(levels, HealpixLevels):
+        return HealpixLevels((max(round(levels.nsides[-1] / coarseness), 1),), levels.region)
+    return levels.with_shapes((_scaled(levels.shapes[-1], 1 / coarseness),))
+
+
+def _scaled(shape: tuple[int, int], scale: float) -> tuple[int, int]:
+    return shape if scale == 1 else (max(round((shape[0] - 1) * scale), 2) + 1, max(round(shape[1] * scale), 2))
+
+
+def keep_finest(levels: Levels, count: int | None) -> Levels:
+    if count is None:
+        return levels
+    require_integer("the number of levels", count, 1, len(levels))
+    return levels.only(slice(-count, None))
