@@ -18,6 +18,7 @@ from fasthp.io.writers import check_format, write_map
 pytestmark = pytest.mark.filterwarnings("error")
 
 CARDS = {"COORDSYS": "G", "RELEASE": "007", "debug": "False", "long_keyword": 1.5, "NOTE": "it's " * 30 + "long"}
+CARDS |= {"OBJECT": "M31", "HISTORY": "again\nagain"}
 
 
 def example(nside, nest, partial=False):
@@ -44,7 +45,7 @@ def test_healpy_reads_the_fits_file(tmp_path, nside, nest, suffix, partial):
         opened.verify("exception")
         header, data = opened[1].header, opened[1].data
         assert header["ORDERING"] == ("NESTED" if nest else "RING")
-        assert {key: header[key] for key in CARDS} == CARDS
+        assert {key: str(header[key]) if key == "HISTORY" else header[key] for key in CARDS} == CARDS
         assert data.names == ["PIXEL"] * partial + ["I-map", "Q"]
         assert not partial or np.array_equal(data["PIXEL"], np.flatnonzero(~np.isnan(values[1])))
     assert open_map(path, all_fields=True).info == source.info
@@ -107,3 +108,13 @@ def test_panels_of_awkward_maps(tmp_path):
     maps = [np.full(12, 3.0), np.zeros(12), np.full(12, np.nan), np.arange(12, dtype="f4") * np.float32(1e-43)]
     write_panels([(r"$\nonsense$ 温度", array_map(values, nest=True)) for values in maps], tmp_path / "panels.png")
     assert imread(tmp_path / "panels.png").std() > 0
+
+
+@pytest.mark.parametrize("key", ["k" * 70, "k" * 200, "END ", "x\nEND", "tform1", "HIERARCH", "it's"])
+@pytest.mark.parametrize("value", ["long " * 30, 1.5])
+def test_no_card_can_break_a_header(tmp_path, key, value):
+    source = array_map(np.arange(12.0), nest=True)
+    source.info = replace(source.info, cards={key: value, "AFTER": 1})
+    write_map(source, tmp_path / "out.fits")
+    assert_array_equal(hp.read_map(tmp_path / "out.fits", nest=True), range(12))
+    assert fits.getval(tmp_path / "out.fits", "AFTER", 1) == 1

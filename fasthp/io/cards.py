@@ -21,7 +21,7 @@ _FRAMES = {
 
 def descriptive(cards: Cards) -> Cards:
     """Return the cards that stay true when the map is written in another layout."""
-    return {key: value for key, value in cards.items() if _is_descriptive(key.upper(), value)}
+    return {key: value for key, value in cards.items() if _is_descriptive(key.strip().upper(), value)}
 
 
 def frame(cards: Cards) -> str | None:
@@ -35,5 +35,5 @@ def frame(cards: Cards) -> str | None:
 def _is_descriptive(key: str, value: str | float) -> bool:
     if key == "OBJECT":  # healpy keeps the layout here, others the name of what was observed
         return value not in ("FULLSKY", "PARTIAL")
-    writable = "=" not in key and (isinstance(value, str) or math.isfinite(value))
+    writable = "=" not in key and (isinstance(value, str | int) or math.isfinite(value))
     return writable and not _LAYOUT_KEY.fullmatch(key)

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import IO
@@ -126,15 +127,24 @@ def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
     header.update(NAXIS1=sum(storage.dtype.itemsize for storage in storages), NAXIS2=rows, TFIELDS=len(names))
     for number, column in enumerate(zip(names, units, storages, strict=True), 1):
         header.update(_column_cards(number, *column))
-    header.update(_layout_cards(info))
-    for key, value in descriptive(info.cards).items():
-        if key in COMMENTARY_KEYS:
-            header.extend([(key, _ascii(line)) for line in str(value).split("\n")], end=True)
-        else:
-            keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
-            header[keyword] = _ascii(value) if isinstance(value, str) else value
+    cards = descriptive(info.cards)  # its OBJECT, the name of what was observed, wins over healpy's
+    header.update({key: value for key, value in _layout_cards(info).items() if key not in cards})
     with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
+        for key, value in cards.items():
+            header.extend(_cards(key, value), strip=False, end=True)
         return (fits.PrimaryHDU().header.tostring() + header.tostring()).encode("ascii")
+
+
+def _cards(key: str, value: str | float) -> list[fits.Card]:
+    """Return an entry as cards. One that no card can hold becomes a comment."""
+    if key in COMMENTARY_KEYS:
+        return [fits.Card(key, _ascii(line)) for line in str(value).split("\n")]
+    keyword = key if re.fullmatch(r"[A-Z0-9_-]{1,8}", key) else f"HIERARCH {_ascii(key)}"
+    with suppress(ValueError, fits.VerifyError):
+        card = fits.Card(keyword, _ascii(value) if isinstance(value, str) else value)
+        if len(card.image) % 80 == 0 and fits.Card.fromstring(card.image).rawkeyword == _ascii(key):
+            return [card]
+    return _cards("COMMENT", f"{key}: {value}")
 
 
 def _layout_cards(info: MapInfo) -> dict[str, object]:

@@ -96,7 +96,9 @@ def unique_names(names: Sequence[str], taken: Sequence[str], *, any_case: bool =
 def _numbers(attribute: Any) -> list[Any]:
     """Return the numbers in an attribute, where they may be text."""
     numbers = []
-    for value in np.ravel(attribute).tolist():
-        with suppress(TypeError, ValueError):
-            numbers.append(value if isinstance(value, int) else float(value))
+    for value in np.array(attribute, object).flat:
+        with suppress(OverflowError, TypeError, ValueError):
+            numbers.append(
+                int(value) if isinstance(value, int | np.integer) and int(value).bit_length() <= 64 else float(value)
+            )
     return numbers
