@@ -8,6 +8,7 @@ from fasthp.errors import InputError
 if TYPE_CHECKING:
     from fasthp.api import fit_field
     from fasthp.codec.api import compress_map, decompress_map
+    from fasthp.evaluation.report.writing import write_report
     from fasthp.field import Field, load_field
     from fasthp.models.grid_modules import EquirectGrid, HealpixGrid, get_interp_weights
 
@@ -22,6 +23,7 @@ __all__ = [
     "fit_field",
     "get_interp_weights",
     "load_field",
+    "write_report",
 ]
 
 # Imported on first use, so that a command's --help does not wait for torch.
@@ -29,6 +31,7 @@ _HOMES = {
     "fit_field": "api",
     "compress_map": "codec.api",
     "decompress_map": "codec.api",
+    "write_report": "evaluation.report.writing",
     "Field": "field",
     "load_field": "field",
     "EquirectGrid": "models.grid_modules",

@@ -14,6 +14,7 @@ COMMANDS = {
     "compress": "compress a map under an error bound, or to a size",
     "decompress": "write a compressed map as FITS, NetCDF or Zarr",
     "info": "describe a map, a model or a compressed file",
+    "report": "compare a result with its original, in an HTML page",
     "convert": "convert a FITS map to a Zarr store",
 }
 
