@@ -60,17 +60,25 @@ def output_frame(info: MapInfo, listed_pixels: Callable[[], np.ndarray]) -> Fram
 
 def own_flips(record: Record, grid: Grid) -> Flips | None:
     """Return the flips between storage order and the input's, if `grid` is the input's latitudes and longitudes."""
-    if "lat" not in record.axes:
+    if "lat" not in record.axes or not isinstance(grid, LatLon):
         return None
+    own, flips = _own_grid(record)
+    return flips if same_pixels(own, grid) else None
+
+
+def output_flips(record: Record, grid: LatLon) -> Flips:
+    """As `own_flips`, for any grid: its rows run the way that the input's do, or else from the north."""
+    rows = _own_grid(record)[1][0] if "lat" in record.axes else slice(None)
+    return own_flips(record, grid) or (rows, slice(None))
+
+
+def _own_grid(record: Record) -> tuple[LatLon, Flips]:
     axes = [record.coordinates[record.axes[axis]] for axis in ("lat", "lon")]
     in_radians = [str(axis.attributes.get("units", "")).startswith("rad") for axis in axes]
     lats, lons = (
         axis.values * np.float64(180 / np.pi if rad else 1) for axis, rad in zip(axes, in_radians, strict=True)
     )
-    if not isinstance(grid, LatLon) or grid.shape != (len(lats), len(lons)):
-        return None
-    own, flips = latlon_grid(lats, lons)
-    return flips if same_pixels(own, grid) else None
+    return latlon_grid(lats, lons)
 
 
 def on_axes_of(info: MapInfo, like: MapInfo) -> MapInfo:
@@ -90,12 +98,12 @@ def _degrees(theta: np.ndarray, phi: np.ndarray) -> list[tuple[np.ndarray, Attri
 
 
 def _latlon_frame(record: Record, grid: LatLon) -> Frame:
-    flips = own_flips(record, grid)
-    if flips is None:
-        lat = Coordinate(("lat",), np.array(grid.lats), _LATITUDE | {"axis": "Y"})
+    flips = output_flips(record, grid)
+    if own_flips(record, grid) is None:
+        lat = Coordinate(("lat",), np.array(grid.lats)[flips[0]], _LATITUDE | {"axis": "Y"})
         lon = Coordinate(("lon",), grid.west + grid.step * np.arange(grid.count), _LONGITUDE | {"axis": "X"})
         record = _in_new_space(record, ("lat", "lon"), {"lat": lat, "lon": lon})
-    return Frame(record, dict(zip(record.space, grid.shape, strict=True)), flips or ())
+    return Frame(record, dict(zip(record.space, grid.shape, strict=True)), flips)
 
 
 def _healpix_frame(record: Record, grid: Healpix, listed_pixels: Callable[[], np.ndarray] | None) -> Frame:

@@ -1,5 +1,6 @@
 """After training: give a model the smoothest values where it saw no data."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,43 +11,38 @@ from fasthp.kernels.operands import Directions
 from fasthp.models.direct import DirectGrid
 from fasthp.models.model import Model
 from fasthp.smoothing.cells import cell_values, set_cell_values
-from fasthp.smoothing.gaps import fill_gaps
-from fasthp.smoothing.points import PointFit
+from fasthp.smoothing.gaps import GapFiller
+from fasthp.smoothing.points import fit_to_points
 from fasthp.smoothing.prior import Prior, Smoother
 from fasthp.smoothing.selection import choose_prior
 from fasthp.smoothing.steering import steered
 from fasthp.smoothing.subdivision import Subdivision
 from fasthp.sphere.levels import EquirectLevels, Levels
 
-FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior for
 FINEST = slice(-1, None)
 
 
 class Completion:
-    """Chooses each output's prior once, so that the steps of a series share them."""
+    """Chooses each output's priors once, so that the steps of a series share them."""
 
     def __init__(self) -> None:
-        self.priors: dict[tuple[int, bool], Prior] = {}  # by output, and whether it allows for noise
+        self._fillers: dict[int, GapFiller] = defaultdict(GapFiller)
+        self._upsampling: dict[int, Prior] = {}
 
     def fill(self, model: Model, known: Tensor, floors: Sequence[float]) -> None:
         """Fill the finest cells that are not `known` [outputs, cells], with nothing below each output's floor."""
         smoother, current = Smoother(model.pyramid.rings[-1], model.device), cell_values(model)
         values = current.clone()
         for output, (column, has_data, floor) in enumerate(zip(values, known, floors, strict=True)):
-            gaps = int((~has_data).sum())
-            if 0 < gaps < len(column):
-                prior = self._prior(model, output, column, has_data, noisy=True) if gaps > FEW_GAPS else Prior()
-                column.copy_(column.where(has_data, fill_gaps(smoother, column, has_data, prior).clamp_(min=floor)))
+            if has_data.any() and not has_data.all():
+                column.copy_(column.where(has_data, self._fillers[output](smoother, column, has_data).clamp_(min=floor)))
         set_cell_values(model, values, current)
 
     def fit_points(self, model: Model, points: Directions, targets: Tensor, floors: Sequence[float]) -> None:
         """Fit the finest grid to `targets` [outputs, n], which are NaN where missing."""
-        current = cell_values(model)
-        values = current.clone()
-        for column, wanted, floor in zip(values, targets, floors, strict=True):
-            fit = PointFit(model.architecture.levels.only(FINEST), points, wanted)
-            column.copy_(fit.solve(column, fit.choose_prior()).clamp_(min=floor))
-        set_cell_values(model, values, current)
+        columns = zip(targets, floors, strict=True)
+        values = [fit_to_points(model.architecture.levels, points, row).clamp_(min=floor) for row, floor in columns]
+        set_cell_values(model, torch.stack(values), cell_values(model))
 
     def upsample(self, model: Model, fine: Levels, known: Tensor, floors: Sequence[float], *, means: bool) -> None:
         """Add the grid `fine`. The model's finest cells are the map's pixels: their `means`, or else points."""
@@ -54,7 +50,9 @@ class Completion:
         subdivision = Subdivision(coarse, fine, model.device) if means else None
         detail = DirectGrid(fine, model.outputs, model.device)
         for output, (column, start) in enumerate(zip(cell_values(model), cell_values(model, fine), strict=True)):
-            prior = self._prior(model, output, column, known[output], noisy=False)
+            if output not in self._upsampling:
+                self._upsampling[output] = choose_prior(coarse.rings[0], column, known[output], noisy=False)
+            prior = self._upsampling[output]
             if subdivision is not None:
                 values = subdivision.solve(start, column, prior, floors[output])
             else:
@@ -62,11 +60,6 @@ class Completion:
                 values = _between_points(coarse, fine, column, prior).clamp_(min=floors[output])
             detail.table[:, output] = values - start
         model.architecture, model.detail = replace(model.architecture, detail=fine), detail
-
-    def _prior(self, model: Model, output: int, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
-        if (output, noisy) not in self.priors:
-            self.priors[output, noisy] = choose_prior(model.pyramid.rings[-1], values, known, noisy=noisy)
-        return self.priors[output, noisy]
 
 
 def _between_points(coarse: EquirectLevels, fine: EquirectLevels, cells: Tensor, prior: Prior) -> Tensor:

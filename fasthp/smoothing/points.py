@@ -12,44 +12,58 @@ from fasthp.smoothing.prior import Prior, Smoother
 from fasthp.smoothing.selection import FEWEST_TRIALS, HIDDEN_SHARE, descend
 from fasthp.sphere.levels import Levels
 
-NOISES = (3000.0, 300.0, 30.0, 3.0, 0.3, 0.03)  # each solve starts from the last, and smooth ones converge first
+NOISES = (1e5, 1e4, 1e3, 100.0, 10.0, 1.0, 0.1)
 TENSION = 0.01  # points are several cells apart
-THROUGH_THE_POINTS = Prior(2, NOISES[-1], TENSION)
-STEPS = 300
+STEPS = 200
+DAMPING = 1.0  # in points: keeps a cell of the start that few points reach near the coarser levels
 
 
-class PointFit:
-    def __init__(self, level: Levels, points: Directions, targets: Tensor) -> None:
-        """`level` has one grid. `targets` is [n], and NaN at points that do not count."""
-        self._grid, self._smoother = DirectGrid(level, 1, targets.device), Smoother(level.rings[0], targets.device)
-        self._points, self._targets = points, targets
-
-    def choose_prior(self) -> Prior:
-        hidden = torch.from_numpy(np.random.default_rng(0).random(len(self._targets)) < HIDDEN_SHARE)
-        hidden = hidden.to(self._targets.device) & ~self._targets.isnan()
-        if int(hidden.sum()) < FEWEST_TRIALS:
-            return THROUGH_THE_POINTS
-        start = self._targets.new_zeros(len(self._grid.table))
+def fit_to_points(levels: Levels, points: Directions, targets: Tensor) -> Tensor:
+    """Return the values of the finest cells. `targets` is [n], and NaN at points that do not count."""
+    hidden = torch.from_numpy(np.random.default_rng(0).random(len(targets)) < HIDDEN_SHARE).to(targets.device)
+    hidden &= ~targets.isnan()
+    prior = Prior(2, 1.0, TENSION)
+    if int(hidden.sum()) >= FEWEST_TRIALS:
+        trial = _PointFit(levels, points, targets.masked_fill(hidden, np.nan))
 
         @cache
         def error(prior: Prior) -> float:
-            start.copy_(self.solve(start, prior, hidden))
-            return float((self._read(start) - self._targets)[hidden].norm())
+            return float((trial.read(trial.solve(prior)) - targets)[hidden].norm())
 
-        best = descend([Prior(2, noise, TENSION) for noise in NOISES], error)
-        return min(best, best._replace(order=3), key=error)
+        prior = descend([Prior(2, noise, TENSION) for noise in NOISES], error)
+    return _PointFit(levels, points, targets).solve(prior)
 
-    def solve(self, start: Tensor, prior: Prior, hidden: Tensor | None = None) -> Tensor:
-        used = ~self._targets.isnan() if hidden is None else ~self._targets.isnan() & ~hidden
-        weights = used / prior.noise
-        pull = self._spread(weights * (self._targets.nan_to_num() - self._read(start)))
+
+class _PointFit:
+    def __init__(self, levels: Levels, points: Directions, targets: Tensor) -> None:
+        self._grid = DirectGrid(levels.only(slice(-1, None)), 1, targets.device)
+        self._smoother = Smoother(levels.rings[-1], targets.device)
+        self._points, self._used, self._targets = points, (~targets.isnan()).float(), targets.nan_to_num()
+        self._start = self._coarse_fit(levels)
+
+    def solve(self, prior: Prior) -> Tensor:
+        weights = self._used / prior.noise
+        pull = self._spread(weights * (self._targets - self.read(self._start)))
         return self._smoother.balanced(
-            start, lambda cells: self._spread(weights * self._read(cells)), pull, self._spread(weights), prior, STEPS
+            self._start, lambda cells: self._spread(weights * self.read(cells)), pull, self._spread(weights), prior, STEPS
         )
 
-    def _read(self, cells: Tensor) -> Tensor:
+    def read(self, cells: Tensor) -> Tensor:
         self._grid.table[:, 0] = cells
         return self._grid(self._points)[0]
 
     def _spread(self, values: Tensor) -> Tensor:
         return self._grid.spread(self._points, values[None])[0]
+
+    def _coarse_fit(self, levels: Levels) -> Tensor:
+        """The solver is slow to cross a void, so it starts from local means of what each coarser level leaves."""
+        device, residual = self._targets.device, self._targets.clone()
+        centres = self._grid.pyramid.centres(0, torch.arange(len(self._grid.table), device=device))
+        values = residual.new_zeros(centres.size)
+        for level in range(len(levels) - 1):
+            grid = DirectGrid(levels.only(slice(level, level + 1)), 1, device)
+            totals, weights = grid.spread(self._points, torch.stack([residual * self._used, self._used]))
+            grid.table[:, 0] = totals / (weights + DAMPING)
+            residual -= grid(self._points)[0]
+            values += grid(centres)[0]
+        return values

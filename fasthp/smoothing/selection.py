@@ -13,37 +13,53 @@ from fasthp.sphere.rings import Rings
 
 ORDERS = (1, 2, 3, 4)
 NOISES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+# A higher order would carry slopes far into a large hole.
+DEEP_PRIORS = [Prior(1), Prior(2, tension=1.0), Prior(2, tension=0.1), Prior(2, tension=0.01)]
 HIDDEN_SHARE = 0.12
 FEWEST_TRIALS = 30  # hidden cells; with fewer, the choice would be chance
 WHOLE_GRID = 200_000  # cells; a larger grid is judged on patches
 PATCHES, PATCH_SIDE = 12, 128
 BORDER = 4  # cells of a patch that feel its edge, and are not scored
-STEPS = 40
+DEEP_STEPS, RIM_STEPS = 100, 50
 
 
 def choose_prior(rings: Rings, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
-    """Return the best prior for `values` [cells]; without `noisy`, the best that passes through the data."""
-    random = np.random.default_rng(0)
-    scored = known
-    if rings.cells > WHOLE_GRID:
-        rings, cells, inside = _patches(rings, known.cpu().numpy(), random)
-        values, known = values[cells], known[cells]
-        scored = known & torch.from_numpy(inside).to(known.device)
-    hidden = scored & torch.from_numpy(random.random(len(known)) < HIDDEN_SHARE).to(known.device)
-    if int(hidden.sum()) < FEWEST_TRIALS:
+    """Return the best prior for single cells; without `noisy`, the best that passes through the data."""
+
+    def scattered(known: Tensor) -> Tensor:
+        return torch.from_numpy(np.random.default_rng(1).random(len(known)) < HIDDEN_SHARE).to(known.device)
+
+    error = _trial(rings, values, known, scattered, RIM_STEPS)
+    if error is None:
         return Prior()
-    smoother, free = Smoother(rings, values.device), hidden | ~known
-    start = smoother.fill(values.masked_fill(hidden, 0), free, Prior(1), STEPS)
-
-    @cache
-    def error(prior: Prior) -> float:
-        return float((smoother.fill(start, free, prior, STEPS) - values)[hidden].norm())
-
     best = descend([Prior(order) for order in ORDERS], error)
     if noisy:  # noise makes a smooth signal look rough, so the next order gets a chance too
         orders = [order for order in (best.order, best.order + 1) if 1 < order <= ORDERS[-1]]
         best = min(best, *(descend([Prior(order, n) for n in NOISES], error) for order in orders), key=error)
     return best
+
+
+def choose_deep_prior(rings: Rings, values: Tensor, known: Tensor) -> Prior:
+    """Return the best prior for holes like the map's own, which are copied to other places for the trial."""
+    error = _trial(rings, values, known, lambda known: ~known.roll(len(known) * 3 // 11), DEEP_STEPS)
+    return DEEP_PRIORS[1] if error is None else descend(DEEP_PRIORS, error)
+
+
+def _trial(
+    rings: Rings, values: Tensor, known: Tensor, hide: Callable[[Tensor], Tensor], steps: int
+) -> Callable[[Prior], float] | None:
+    """Return the function that scores a prior, or None if too few cells can be hidden."""
+    scored = known
+    if rings.cells > WHOLE_GRID:
+        rings, cells, inside = _patches(rings, known.cpu().numpy(), np.random.default_rng(0))
+        values, known = values[cells], known[cells]
+        scored = known & torch.from_numpy(inside).to(known.device)
+    hidden = scored & hide(known)
+    smoother, free = Smoother(rings, values.device), hidden | ~known
+    if min(int(hidden.sum()), int((~free).sum())) < FEWEST_TRIALS:
+        return None
+    start = smoother.fill(values.masked_fill(hidden, 0), free, Prior(1), steps)
+    return cache(lambda prior: float((smoother.fill(start, free, prior, steps) - values)[hidden].norm()))
 
 
 def descend(priors: list[Prior], error: Callable[[Prior], float]) -> Prior:
