@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     grids("--grid-rows", type=int, metavar="N", help="rows of the finest equirectangular grid (default: the map's)")
     grids("--levels", type=int, metavar="L", help="keep only the finest L grids (default: all)")
     grids("--growth", type=float, metavar="G", help="from one grid to the next (default: 2; equirectangular 1.5)")
-    grids("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one more than the fields)")
+    grids("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one a field, or one more)")
 
     other = parser.add_argument_group("the other networks").add_argument
     other("--activation", metavar="NAME", help="relu, gelu, silu, tanh, sine or gabor")

@@ -9,8 +9,8 @@ from fasthp.models.architecture import Architecture
 from fasthp.models.model import Model
 from fasthp.ops.backend import cpu_backend
 from fasthp.ops.cpu import wide as cpu_wide
-from fasthp.sphere.grids import Healpix
-from fasthp.sphere.levels import HealpixLevels
+from fasthp.sphere.grids import Healpix, LatLon
+from fasthp.sphere.levels import EquirectLevels, Frame, HealpixLevels
 from fasthp.training.feed import Window
 from fasthp.training.recipe import choose_recipe
 from fasthp.training.sampler import Sampler
@@ -22,6 +22,7 @@ from fasthp.training.tiles import Tiles
 CPU = torch.device("cpu")
 NARROW = Architecture(HealpixLevels((2, 4, 8)), 3, 64, 2, 2, skip=True)
 PAPER = Architecture(HealpixLevels((2, 4)), 2, 256, 4, 1, skip=False)
+TIMED = Architecture(EquirectLevels((90.0, -90.0), Frame(), ((5, 8), (9, 16))), 2, 64, 2, 1, skip=False, timed=True)
 
 
 def twins(architecture, triton):
@@ -34,7 +35,10 @@ def twins(architecture, triton):
     for backend, device in (cpu_backend(), CPU), triton:
         model = Model(architecture, device).load(original.tensors())
         model.backend = backend
-        yield model, Tiles(torch.tensor([0, 5, 11, 0], device=device), values.to(device), Healpix(16))
+        tiles = Tiles(torch.tensor([0, 5, 11, 0], device=device), values.to(device), Healpix(16))
+        if architecture.timed:
+            tiles = tiles._replace(grid=LatLon.cell_centred(32, 48), times=torch.tensor([-1.0, 1.0], device=device))
+        yield model, tiles
 
 
 def assert_near(found, expected, tolerance):
@@ -42,7 +46,8 @@ def assert_near(found, expected, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "batch_size", "deterministic"), [(NARROW, 768, False), (NARROW, 768, True), (PAPER, 769, False)]
+    ("architecture", "batch_size", "deterministic"),
+    [(NARROW, 768, False), (NARROW, 768, True), (PAPER, 769, False), (TIMED, 768, False)],
 )
 def test_whole_step(triton, monkeypatch, architecture, batch_size, deterministic):
     monkeypatch.setattr(cpu_wide, "TRAINING_DTYPE", torch.float32)

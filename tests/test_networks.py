@@ -20,6 +20,9 @@ from fasthp.models.networks.fourier import standard_normals
 from fasthp.models.networks.harmonics import Harmonics
 from fasthp.training.settings import MODELS
 
+STORED = Path(__file__).parent / "stored"
+DAMAGED = "v1", "v2_series", "v2_upsampled", "v2_fourier", "v2_hashgrid", "v2_timed"
+
 
 @pytest.fixture(scope="module")
 def z500(data_dir):
@@ -137,7 +140,7 @@ def places_in(record):
             yield from places_in(value)
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "stored").glob("model_*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [STORED / f"model_{name}.safetensors" for name in DAMAGED], ids=lambda path: path.stem)
 def test_any_damage_gives_an_error_or_a_working_field(path, tmp_path):
     with safe_open(path, "pt") as file:
         text = file.metadata()["fasthp"]

@@ -1,5 +1,6 @@
 """Files in every released format open whole. Add to tests/stored for a new version, and never change what is there."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -21,3 +22,13 @@ def test_a_stored_file_gives_back_its_map(name):
     np.testing.assert_allclose(to_array(source, nest=True)[0], expected, atol=1e-4)
     assert (source.info.nest, source.info.partial, source.info.cards["COORDSYS"]) == (False, True, "G")
     assert source.info.columns == (Column("T", "K"),)
+
+
+@pytest.mark.parametrize(
+    "kind", ["series", "upsampled", "fourier", "hashgrid", "harmonics", "positional", "siren", "wire", "timed"]
+)
+def test_a_stored_model_gives_the_values_that_it_gave_when_it_was_written(kind):
+    field = load_field(STORED / f"model_v2_{kind}.safetensors", "cpu")
+    when = {"time": 2.5} if field.info.times else {}
+    expected = json.loads((STORED / "values_v2.json").read_text())[kind]
+    np.testing.assert_allclose(field.sample(lon=[3, 100, -77], lat=[88, -20, 41], **when), expected, atol=2e-4)

@@ -62,16 +62,16 @@ def to_array(source: Source, *, nest: bool) -> np.ndarray:
 def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
     """Return latitude-longitude values [..., npix] as [..., rows, columns], with the input's axes and directions.
 
-    On another grid than the input's, rows run from the north and columns to the east. Values on a grid of
-    another kind are returned as they are.
+    On another grid than the input's, rows come first and run as the input's do, and columns run east. Values on a
+    grid of another kind are returned as they are.
     """
-    from fasthp.io.frames import own_flips
+    from fasthp.io.frames import output_flips, own_flips
     from fasthp.io.record import Record
 
     if not isinstance(info.grid, LatLon):
         return values
     values, record = values.reshape(*values.shape[:-1], *info.grid.shape), Record.from_json(info.dataset)
     if (flips := own_flips(record, info.grid)) is None:
-        return values
+        return np.ascontiguousarray(values[..., *output_flips(record, info.grid)])
     lat, lon = map(record.dims.index, record.space)
     return np.ascontiguousarray(values[..., *flips] if lat < lon else values[..., *flips].swapaxes(-1, -2))

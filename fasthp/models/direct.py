@@ -38,5 +38,7 @@ class DirectGrid:
         """Return the lookup's transpose [k, cells] of `values` [k, n], with the same bits in every run."""
         cells = values.new_zeros((self.pyramid.rows, len(values)), dtype=self.backend.ordered_dtype)
         scale = 1.0 if cells.is_floating_point() else values.abs().max().clamp(min=1e-30)  # to suit fixed point
-        self.backend.scatter(cells, self.pyramid.stencils, self.pyramid.points(where), None, values / scale)
-        return cells.T.contiguous() if cells.is_floating_point() else cells.T * (scale * FIXED_POINT_UNIT)
+        self.backend.scatter(
+            cells, self.pyramid.stencils, self.pyramid.points(where), None, values.contiguous() / scale
+        )
+        return (cells if cells.is_floating_point() else cells * (scale * FIXED_POINT_UNIT)).T.contiguous()

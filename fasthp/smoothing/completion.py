@@ -35,7 +35,9 @@ class Completion:
         values = current.clone()
         for output, (column, has_data, floor) in enumerate(zip(values, known, floors, strict=True)):
             if has_data.any() and not has_data.all():
-                column.copy_(column.where(has_data, self._fillers[output](smoother, column, has_data).clamp_(min=floor)))
+                column.copy_(
+                    column.where(has_data, self._fillers[output](smoother, column, has_data).clamp_(min=floor))
+                )
         set_cell_values(model, values, current)
 
     def fit_points(self, model: Model, points: Directions, targets: Tensor, floors: Sequence[float]) -> None:

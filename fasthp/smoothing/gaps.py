@@ -1,6 +1,5 @@
 """Filling the cells of a model's finest grid that no pixel reaches."""
 
-from functools import partial
 
 import torch
 from torch import Tensor

@@ -45,7 +45,12 @@ class _PointFit:
         weights = self._used / prior.noise
         pull = self._spread(weights * (self._targets - self.read(self._start)))
         return self._smoother.balanced(
-            self._start, lambda cells: self._spread(weights * self.read(cells)), pull, self._spread(weights), prior, STEPS
+            self._start,
+            lambda cells: self._spread(weights * self.read(cells)),
+            pull,
+            self._spread(weights),
+            prior,
+            STEPS,
         )
 
     def read(self, cells: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ class Smoother:
         self.rings, self._graph, self._backend = rings, ring_graph(rings, device), backend_for(device)
 
     def laplacian(self, values: Tensor, tension: float = 0.0) -> Tensor:
-        out = torch.empty_like(values)
-        self._backend.laplacian(self._graph, values, out, tension)
+        out = values.new_empty(values.shape)
+        self._backend.laplacian(self._graph, values.contiguous(), out, tension)
         return out
 
     def roughness(self, values: Tensor, prior: Prior) -> Tensor:

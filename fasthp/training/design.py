@@ -67,11 +67,12 @@ Designs = Callable[[str, float], Design]  # from a precision, and how many times
 def _grid_designs(source: Source, settings: FitSettings, room: int | None) -> Designs:
     info, paper, small = source.info, settings.preset == "paper", room is not None
     outputs = len(info.columns)
-    spare = paper or not (small or info.steps > 1)  # a feature that only the network reads
-    features = settings.features or min(outputs + spare, MAX_FEATURES)
-    skip = not paper and features >= outputs
+    skip = not paper and (settings.features or outputs) >= outputs
     finest, detail = _finest_and_detail(source, settings) if skip else (finest_level(source, settings), None)
     fixed = settings.nside_grid or settings.grid_rows or detail
+    # A feature that only the network reads is of no use where the grid holds every pixel anyway.
+    spare = paper or not (small or info.steps > 1 or matches(finest, info.grid))
+    features = settings.features or min(outputs + spare, MAX_FEATURES)
     width = 64 if room is None else min(max(math.isqrt(max(room, 0) // info.steps // 300), 4), 64)
 
     def design(precision: str, coarseness: float) -> Design:
