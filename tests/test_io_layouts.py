@@ -82,8 +82,8 @@ def test_another_grid_gets_plain_coordinates_and_keeps_the_rest(climate, tmp_pat
     info = open_data(climate).info
     other = written(counting(info, grid=LatLon.cell_centred(2, 4)), tmp_path)
     assert other.ta.dims == ("time", "plev", "lat", "lon") and other.attrs == climate.attrs
-    assert (other.lat.values.tolist(), other.lon.values.tolist()) == ([45, -45], [45, 135, 225, 315])
-    assert_array_equal(other.ta[1, 0], 1000 + np.arange(8).reshape(2, 4))
+    assert (other.lat.values.tolist(), other.lon.values.tolist()) == ([-45, 45], [45, 135, 225, 315])
+    assert_array_equal(other.ta[1, 0], 1000 + np.arange(8).reshape(2, 4)[::-1])
     assert set(other.ta.attrs) == {"units", "flags"} and "y_bnds" not in other and "time_bnds" in other
 
 

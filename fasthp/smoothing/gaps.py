@@ -1,6 +1,5 @@
 """Filling the cells of a model's finest grid that no pixel reaches."""
 
-
 import torch
 from torch import Tensor
 
