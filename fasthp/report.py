@@ -51,8 +51,9 @@ def _line(name: str, figures: dict[str, Any]) -> str:
     parts = [f"RMSE {figures['rmse']:.4g} {figures['unit']}".rstrip(), f"maximum error {figures['max_error']:.4g}"]
     if figures["psnr"] is not None:
         parts.append(f"PSNR {figures['psnr']:.2f} dB")
-    if figures["spectrum"] and (multipole := figures["spectrum"]["right_to_multipole"]):
-        parts.append(f"spectrum right to 1% up to l = {multipole}")
+    if figures["spectrum"]:
+        multipole = figures["spectrum"]["right_to_multipole"]
+        parts.append(f"spectrum right to 1% up to l = {multipole}" if multipole else "spectrum over 1% off at l = 2")
     return f"{name}: {', '.join(parts)}"
 
 

@@ -230,6 +230,12 @@ def test_mistakes_get_one_line_and_write_nothing(sky, tmp_path, capsys, argument
     assert message in line and len(list(tmp_path.iterdir())) == 4
 
 
+def test_other_names_units_and_levels_are_pointed_out(figures_of):
+    truth, result = weather().t[0].sel(level=500), weather().q[0].sel(level=850).assign_attrs(units="C")
+    names, units, levels = figures_of(truth, result)["notes"]
+    assert "result's q" in names and "in C" in units and "level=850" in levels
+
+
 def test_a_single_map_is_not_compared_with_a_whole_series():
     series = weather().t.sel(level=850)
     with pytest.raises(InputError, match="--select time"):

@@ -66,6 +66,12 @@ def times_of(info: MapInfo) -> Times | None:
     return next(filter(None, (_date(coordinates[name]) for name in names)), None)
 
 
+def single_values(info: MapInfo) -> dict[str, object]:
+    """Return the coordinates that have one value, such as a selected level, as --select would give them."""
+    coordinates = Record.from_json(info.dataset).coordinates
+    return {name: _label(coordinate) for name, coordinate in coordinates.items() if coordinate.values.size == 1}
+
+
 def _is_unset(value: object) -> bool:
     return value is None or (isinstance(value, tuple | list | dict) and not value)
 
@@ -114,7 +120,7 @@ def _best_match(data: Any, asked: Keywords, result: Result, names: list[str]) ->
                 continue  # the result's ordering says nothing of another map's
             if best is None or fits > best_fits:
                 best, best_fits = (source, keywords), fits
-            if all(fits):
+            if all(fits) or not isinstance(source.info.grid, Healpix):  # later attempts are for HEALPix alone
                 break
     return best
 

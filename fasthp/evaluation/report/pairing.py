@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.evaluation.report.opening import column_names, shared_names, times_of
+from fasthp.evaluation.report.opening import column_names, shared_names, single_values, times_of
 from fasthp.field import Field
 from fasthp.io.choices import find_column, list_columns
 from fasthp.io.map_info import MapInfo, Times
@@ -30,7 +30,7 @@ class Pair:
 def pair_up(truth: Source, held: Field | Source, *, fill_gaps: bool) -> Pair:
     check_same_frame(truth.info, held.info, "the result")
     columns = _columns(truth.info, held.info)
-    notes = [*truth.notes, *_column_notes(truth.info, held.info, columns)]
+    notes = [*truth.notes, *_column_notes(truth.info, held.info, columns), *_coordinate_notes(truth.info, held.info)]
     if isinstance(held, Field):
         if not same_pixels(truth.info.grid, held.info.grid):
             notes.append(f"the model was fitted on {held.info.grid}, and is evaluated on {truth.info.grid}")
@@ -77,6 +77,13 @@ def _column_notes(truth: MapInfo, held: MapInfo, columns: Sequence[int]) -> list
         if ours.unit and theirs.unit and ours.unit != theirs.unit:
             notes.append(f"the input's {ours.name} is in {ours.unit} and the result's in {theirs.unit}, unconverted")
     return notes
+
+
+def _coordinate_notes(truth: MapInfo, held: MapInfo) -> list[str]:
+    ours, theirs = single_values(truth), single_values(held)
+    differing = (name for name in ours if name in theirs and str(ours[name]) != str(theirs[name]))
+    names = [name for name in differing if ours[name] != theirs[name]]  # NaN is no difference, and 850.0 is 850
+    return [f"the input has {name}={ours[name]} and the result {name}={theirs[name]}" for name in names]
 
 
 def _times_for(truth: MapInfo, held: MapInfo) -> np.ndarray | None:

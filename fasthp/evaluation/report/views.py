@@ -42,7 +42,7 @@ class Views:
     @property
     def hides_pixels(self) -> bool:
         """Whether the overview is too coarse to make out single pixels."""
-        return (self.window.north - self.window.south) / self.window.pixel > HEIGHT / 3
+        return (self.window.north - self.window.south) / self.window.pixel > HEIGHT * 2 / 3
 
     @cached_property
     def overview(self) -> View:
@@ -62,7 +62,7 @@ class Views:
 
     def close_up(self, lon: float, lat: float) -> View:
         """Look straight down on one place, with north up."""
-        reach = math.radians(CLOSE_UP_PIXELS * self.window.pixel / 2)
+        reach = math.tan(math.radians(CLOSE_UP_PIXELS * self.window.pixel / 2))
         x, y = np.meshgrid(_middles(-reach, reach, WIDTH), _middles(-reach / 2, reach / 2, HEIGHT))
         up = math.radians(lat)
         outward, z = math.cos(up) - y * math.sin(up), math.sin(up) + y * math.cos(up)
