@@ -39,12 +39,20 @@ def tokens_of(symbols: Array) -> Array:
     return tokens.astype(np.int32)
 
 
+def _table(counts: Array) -> object:
+    """Share out the coder's 2^24 in whole numbers, less the 1 that it gives each token, so that it rounds nothing."""
+    spare = (1 << 24) - len(counts)
+    shares = np.floor(counts * (spare / counts.cumsum()[-1]))
+    shares[0] += spare - shares.sum()
+    return _models.Categorical(shares, perfect=False)
+
+
 def _runs(tokens: Array, prior: Array) -> Iterator[tuple[Array, object]]:
     """Yield growing runs of `tokens`, each with a model that has counted those before it."""
     counts, start = prior.astype(np.float64), 0
     while start < len(tokens):
         run = tokens[start : start + 32 + min(start // 2, 8192)]
-        yield run, _models.Categorical(counts, perfect=False)
+        yield run, _table(counts)
         counts = counts + np.bincount(run, minlength=len(counts))
         start += len(run)
 
@@ -71,9 +79,7 @@ def _read_uniform(decoder: constriction.stream.queue.RangeDecoder, ranges: Array
 def _length_model(previous: int) -> object:
     """The bits in a class's count are near those of the class two before."""
     distance = np.abs(np.arange(26) - previous)
-    return _models.Categorical(
-        1 / (0.25 + distance * distance) + (np.arange(26) == 0) * (0.3 + 8 * (previous == 0)), perfect=False
-    )
+    return _table(1 / (0.25 + distance * distance) + (np.arange(26) == 0) * (0.3 + 8 * (previous == 0)))
 
 
 def pack(tape: Tape, priors: Array) -> bytes:

@@ -13,8 +13,7 @@ from fasthp.codec.quantisers import PRICED
 from fasthp.codec.scan import TRELLIS
 
 BIT_PRICE = 0.07  # the squared error, in steps, that one bit is worth
-PATH = Path(__file__).with_name("prior_v1.npz")
-STRENGTH = 256
+_STRENGTH = 512  # of a table, in symbols; more where nearly all are zero, as those tell little
 
 
 class Prior(NamedTuple):
@@ -38,7 +37,7 @@ def prices_of(counts: Array) -> Array:
 
 @cache
 def load_prior(quantiser: int) -> Prior:
-    with np.load(PATH) as stored:
+    with np.load(Path(__file__).with_name("prior_v1.npz")) as stored:
         weights, counts = (stored[name][int(quantiser == TRELLIS)] for name in ("weights", "counts"))
     shares = _smoothed(counts)
-    return Prior(weights, shares * STRENGTH / np.sqrt(1 - shares[:, :1]), prices_of(counts))
+    return Prior(weights, shares * _STRENGTH / np.sqrt(1 - shares[:, :1]), prices_of(counts))
