@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from fasthp.codec.words import WORDS
 from fasthp.errors import InputError
 
 MAGIC, VERSION = b"\x89FHZ", 1
@@ -16,21 +17,6 @@ MAX_TEXT = 1 << 25  # bytes of JSON, in the metadata and in the index
 _START = MAGIC + bytes([VERSION])
 _CHECKSUM, _LENGTHS = struct.Struct("<I"), struct.Struct("<II")
 _TAIL = _LENGTHS.size + _CHECKSUM.size
-# Deflate's preset dictionary: part of the format, so it never changes.
-WORDS = (
-    b'"COORDSYS":"GALACTIC","POLCCONV":"COSMO","EXTNAME":"xtension","K_CMB""I_STOKES""calendar":"gregorian"},'
-    b'"times":{"values":[],"units":"hours since 1900-01-01 00:00:00","calendar":"proleptic_gregorian"}'
-    b'"history":"Conventions":"CF-1.7","institution":"European Centre for Medium-Range Weather Forecasts",'
-    b'"GRIB_centre":"ecmf","GRIB_gridType":"regular_ll","GRIB_typeOfLevel":"isobaricInhPa","GRIB_'
-    b'"lacks":{},"variables":{"attributes":{"standard_name":"longitude","long_name":"latitude",'
-    b'"units":"degrees_east"}},"units":"degrees_north","axis":"Y"}},"valid_time""level""int64""int32"'
-    b'"dataset":{"dims":["time","latitude","longitude"],"space":["lat","lon"],"axes":{"lat":"latitude",'
-    b'"lon":"longitude"},"time":null,"healpix":null,"coordinates":{"dims":[],"values":{"dtype":"float64",'
-    b'"shape":[],"data":"eJxjYAAAAAA=="},"attributes":{'
-    b'{"latlon":{"lats":{"first":90.0,"last":-90.0,"count":},"west":0.0,"step":0.25,"count":'
-    b'"means":false},{"nside":,"nest":true,"columns":[{"name":"T","unit":"K","dtype":"float32"}],"partial":false,'
-    b'"cards":{}}{"bounds":[null,0.0],"tiles":[0,],"sizes":[0,],"entries":[0,1]}'
-)
 
 
 def pack_json(record: Any) -> bytes:

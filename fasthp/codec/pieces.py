@@ -76,10 +76,15 @@ def survey(source: Source, progress: Progress) -> tuple[list[Field], int]:
     return fields, listed if source.info.partial else source.info.npix * source.info.steps
 
 
-def sample(source: Source, place: int, known: Field) -> Piece:
-    """Return the busiest piece of a field, or of a large one the rows around its middle valid pixel."""
-    _, step, number = known.busiest
-    piece = read_piece(source.at(step), *cut(source.tiles)[number])[place]
+def samples(source: Source, fields: dict[int, Field]) -> Iterator[tuple[int, Piece]]:
+    """Yield each field's place, and a part of its busiest piece."""
+    for step, number in sorted({known.busiest[1:] for known in fields.values()}):
+        pieces = read_piece(source.at(step), *cut(source.tiles)[number])
+        yield from ((place, _crop(pieces[place])) for place in fields if fields[place].busiest[1:] == (step, number))
+
+
+def _crop(piece: Piece) -> Piece:
+    """Keep of a large piece the rows around its middle valid pixel."""
     planes, rows, columns = piece.placement.shape
     if planes * rows * columns <= SAMPLE:
         return piece

@@ -16,7 +16,7 @@ from fasthp.codec.container import Writer, pack_json
 from fasthp.codec.encoder import Aim, Tuning, encode_piece, tune
 from fasthp.codec.header import Header, count_streams, describe_field
 from fasthp.codec.layout import Piece
-from fasthp.codec.pieces import Field, all_pieces, sample, survey
+from fasthp.codec.pieces import Field, all_pieces, samples, survey
 from fasthp.codec.request import Request
 from fasthp.codec.sizing import StepSearch
 from fasthp.codec.threads import in_threads
@@ -85,9 +85,12 @@ def _deviation(known: Field) -> float:
 def _tuned(source: Source, fields: list[Field], aims: dict[int, Aim], effort: int) -> dict[int, Aim]:
     if effort != 2:
         return {place: aim._replace(tuning=Tuning() if effort == 1 else None) for place, aim in aims.items()}
-    lossy = [place for place, aim in aims.items() if aim.bound != 0]
-    tunings = in_threads(partial(tune, sample(source, place, fields[place]), aims[place]) for place in lossy)
-    return aims | {place: aims[place]._replace(tuning=tuning) for place, tuning in zip(lossy, tunings, strict=True)}
+
+    def tuned(place: int, piece: Piece) -> tuple[int, Aim]:
+        return place, aims[place]._replace(tuning=tune(piece, aims[place]))
+
+    lossy = {place: fields[place] for place, aim in aims.items() if aim.bound != 0}
+    return aims | dict(in_threads(partial(tuned, *sample) for sample in samples(source, lossy)))
 
 
 def _encode(source: Source, aims: dict[int, Aim], progress: bool) -> Iterator[Blobs]:
