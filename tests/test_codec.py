@@ -182,6 +182,12 @@ def test_a_size_is_met_from_below_and_more_bits_give_less_error(sky, tmp_path):
     assert (np.diff(errors, axis=0) < 0).all() and np.allclose(*np.transpose(errors), rtol=0.2)
 
 
+def test_dry_regions_stay_dry(tmp_path):
+    rain = np.maximum(smooth(np.random.default_rng(0), (90, 120)) - 1, 0) ** 2
+    decoded = round_trip(on_grid(rain), tmp_path, max_error=0.02)[1].t.values
+    assert (decoded[rain == 0] == 0).mean() > 0.98 and abs(decoded.sum() / rain.sum() - 1) < 0.01
+
+
 def test_more_effort_gives_no_larger_a_file(tmp_path):
     data = on_grid(np.exp(smooth(np.random.default_rng(0), (60, 90))))
     sizes = [round_trip(data, tmp_path, effort=effort)[0].size for effort in (1, 2, 3)]

@@ -18,7 +18,8 @@ kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
 inline = numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)
 
 # The tile's shape changes the speed only: each sum is taken in the same order.
-ROWS, COLUMNS = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4, 16)
+_WIDE = numba.config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f")
+ROWS, COLUMNS = (8, 32) if _WIDE else (4, 16)
 
 
 @intrinsic

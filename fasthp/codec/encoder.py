@@ -119,6 +119,7 @@ def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
     targets = targets_of(np.rint(filled) if quantiser == WHOLE else filled, quantiser)
     prior, planes_valid, never_negative = load_prior(quantiser), placement.spread(valid), not (values[valid] < 0).any()
     latitudes = (placement.north, placement.south) if quantiser == TRELLIS else (0, 0)
+    snaps = quantiser == ROUNDED and never_negative and bool((steps[near] < 2**-10).mean() > 0.01)
 
     @cache
     def run(scheme: Scheme) -> Trial:
@@ -132,4 +133,6 @@ def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])
         return Trial(len(data) + float(np.square(errors[planes_valid]).sum()) / (8 * BIT_PRICE), data)
 
-    return lambda tuning: run(Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes))
+    return lambda tuning: run(
+        Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes, snaps)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.predictor import DETAIL, MARGIN, RESIDUAL, SCALE, SURPRISE, Predictor, neighbours
 from fasthp.codec.quantisers import CLASSES, LARGEST, new_trellis
-from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE, Level, Tape, code_phase, exchange, new_batch
+from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE, Batch, Level, Tape, code_phase, exchange, new_batch
 from fasthp.codec.transforms import COARSE, analyse, blur, coverage, interpolate, level_shapes, synthesise
 
 _PIXEL_PHASES, _WAVELET_PHASES = ((1, 1), (0, 1), (1, 0)), ((0, 1), (1, 0), (1, 1))
@@ -26,6 +26,7 @@ class Scheme(NamedTuple):
     pace: int = 5  # of learning: each more doubles the rate
     north: int = 0  # the latitudes of the planes' top and bottom in degrees: steps grow towards the poles
     south: int = 0
+    snaps: bool = False  # predictions under half a step become zero, so that a dry region gets no drizzle
 
     def steps(self, number: int, rows: int) -> Array:
         """Return the steps [rows, 1] of one level."""
@@ -53,6 +54,8 @@ def targets_of(values: Array, quantiser: int) -> list[Array]:
 
 def code_pyramid(scheme: Scheme, valid: Array, predictors: list[Predictor], tape: Tape, goal: Goal | None) -> Array:
     """Encode `goal` onto the tape, or without one decode the tape. Either way, return the decoded planes."""
+    teaching_rate, prices = (0, np.zeros((0, 0))) if goal is None else (goal.teaching_rate, goal.prices)
+    rate, batch = teaching_rate or (1 << scheme.pace) / 65536, new_batch(new_trellis(prices))
     *finer, _ = coverage(valid)
     step = scheme.steps(len(finer), 1)
     symbols = np.zeros(len(valid)) if goal is None else np.rint(goal.targets[-1] / step).clip(-LARGEST, LARGEST)
@@ -65,7 +68,9 @@ def code_pyramid(scheme: Scheme, valid: Array, predictors: list[Predictor], tape
         base = np.zeros(()) if scheme.quantiser == TRELLIS else interpolate(likely, active.shape)
         base = np.rint(base) if scheme.quantiser == WHOLE else base
         details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)
-        _code_level(scheme, number, details, active, context, predictors, tape, goal)
+        zeros = -base / steps if scheme.snaps else np.zeros((0, 0, 0))
+        arrays = details, np.ascontiguousarray(active), zeros, context.reshape(-1, 4)
+        _code_level(Level(*arrays, number, scheme.quantiser, rate, teaching_rate > 0), predictors, tape, batch)
         details *= steps
         details += base
         details[COARSE] = values
@@ -74,7 +79,7 @@ def code_pyramid(scheme: Scheme, valid: Array, predictors: list[Predictor], tape
         if scheme.quantiser == TRELLIS:
             synthesise(values)
         likely = base + inside[..., DETAIL] * steps if scheme.quantiser == ROUNDED and number else values
-    return values
+    return np.where(values < 2**-20, 0, values) if scheme.snaps else values
 
 
 def _new_context(shape: tuple[int, ...], roughness: Array, coarser: Array) -> Array:
@@ -87,23 +92,7 @@ def _new_context(shape: tuple[int, ...], roughness: Array, coarser: Array) -> Ar
     return context
 
 
-def _code_level(
-    scheme: Scheme,
-    number: int,
-    details: Array,
-    active: Array,
-    context: Array,
-    predictors: list[Predictor],
-    tape: Tape,
-    goal: Goal | None,
-) -> None:
-    teaching_rate, prices = (0, np.zeros((0, 0))) if goal is None else (goal.teaching_rate, goal.prices)
-    rate = teaching_rate or (1 << scheme.pace) / 65536
-    settings = number, scheme.quantiser, rate, teaching_rate > 0
-    level, batch = (
-        Level(details, np.ascontiguousarray(active), context.reshape(-1, 4), *settings),
-        new_batch(new_trellis(prices)),
-    )
-    phases = _WAVELET_PHASES if scheme.quantiser == TRELLIS else _PIXEL_PHASES
+def _code_level(level: Level, predictors: list[Predictor], tape: Tape, batch: Batch) -> None:
+    phases = _WAVELET_PHASES if level.quantiser == TRELLIS else _PIXEL_PHASES
     for phase, offsets, predictor in zip(phases, _OFFSETS[phases], predictors, strict=True):
-        code_phase(level, predictor, batch, tape, offsets @ [context.shape[2], 1], *phase)
+        code_phase(level, predictor, batch, tape, offsets @ [level.details.shape[2] + 2 * MARGIN, 1], *phase)

@@ -38,6 +38,7 @@ class Level(NamedTuple):
 
     details: Array  # the encoder's targets, replaced by what is decoded
     active: Array  # the sites to code
+    zeros: Array  # the details that would give a value of zero, where predictions snap to that; or else empty
     context: Array  # [padded sites, 4] float32
     number: int  # 0 is the finest
     quantiser: int
@@ -123,6 +124,9 @@ def _code_batch(
         batch.scales[row] = scale_class(predictor.log_scale[row])
         if level.quantiser == WHOLE:
             predictor.mean[row] = np.floor(predictor.mean[row] + 0.5)
+        elif level.zeros.size:
+            zero = level.zeros.flat[batch.places[row]]
+            predictor.mean[row] = zero if predictor.mean[row] < zero + 0.5 else predictor.mean[row]
     if len(tape.ends) == 0:
         _choose(level, predictor, batch, count, state)
     before = predictor.gathered[0]

@@ -14,12 +14,12 @@ from fasthp.codec.entropy import unpack
 from fasthp.codec.layout import Piece, Placement
 from fasthp.codec.prior import load_prior
 from fasthp.codec.pyramid import Scheme, code_pyramid
-from fasthp.codec.scan import TRELLIS
+from fasthp.codec.scan import ROUNDED, TRELLIS
 from fasthp.errors import InputError
 
 CONSTANT, DEFLATED, BITS = b"CDB"  # the first byte; or else it is a pyramid's quantiser
 MOST_TIGHTENING, MOST_PACE = 8, 8
-_HEAD = struct.Struct("<BBBbb?II")  # the scheme, whether no value is negative, the step, and the count of exceptions
+_HEAD = struct.Struct("<BBBbb??II")  # the scheme, whether no value is negative, the step, and the count of exceptions
 
 
 class Pyramid(NamedTuple):
@@ -99,6 +99,7 @@ def _parse_pyramid(data: bytes, pixels: int, dtype: np.dtype) -> Pyramid:
     *fields, never_negative, step_bits, count = _HEAD.unpack_from(data)
     scheme, step, rest = Scheme(*fields), float(np.uint64(step_bits << 32).view(np.float64)), data[_HEAD.size :]
     known = scheme.quantiser <= TRELLIS and scheme.tightening <= MOST_TIGHTENING and scheme.pace <= MOST_PACE
+    known &= not scheme.snaps or scheme.quantiser == ROUNDED
     if not (known and 0 < step < math.inf and count <= pixels and dtype.kind != "b"):
         raise InputError("its settings are impossible")
     gaps, exceptions = np.zeros(0, np.int64), np.zeros(0, dtype)
