@@ -38,6 +38,7 @@ DATA = {
     "pressure": ("latlon/era5_surface_24steps_1deg.zarr", "msl"),
 }
 HIDDEN_SHARE = 0.2
+HARMONIC_LIMITS = (3, 3.25, 3.5)  # in Nside: healpy's own, then others of which the truth picks the best
 RIVALS: dict[str, dict[str, Any]] = {"paper": {"preset": "paper"}} | {
     name: {"model": name} for name in MODELS if name not in GRID_MODELS
 }
@@ -76,8 +77,15 @@ class Trial:
             }
         if self.upsample == 1:
             return {"neighbour mean": self._rmse(baselines.neighbour_mean(grid, values, depth=4))}
-        methods: list[Any] = [baselines.bilinear, baselines.harmonic if isinstance(grid, Healpix) else baselines.cubic]
-        return {method.__name__: self._rmse(method(grid, values, self.target.info.grid)) for method in methods}
+        target = self.target.info.grid
+        assert isinstance(grid, Healpix | LatLon)
+        errors = {"bilinear": self._rmse(baselines.bilinear(grid, values, target))}
+        if isinstance(grid, LatLon):
+            return errors | {"cubic": self._rmse(baselines.cubic(grid, values, target))}
+        assert isinstance(target, Healpix)
+        limits = (round(share * grid.nside) - 1 for share in HARMONIC_LIMITS)
+        harmonic = [self._rmse(baselines.harmonic(grid, values, target, lmax=lmax)) for lmax in limits]
+        return errors | {"harmonic": harmonic[0], "harmonic, best limit": min(harmonic)}
 
     def _rmse(self, values: np.ndarray) -> float:
         return measure_on(self.target.info.grid, self.truth, values).rmse
@@ -111,9 +119,11 @@ class Case:
         if isinstance(grid, LatLon):
             values = truth.reshape(grid.shape)[::factor, ::factor]
             coarse = LatLon(grid.lats[::factor], grid.west, grid.step * factor, values.shape[1])
-            return Trial(self._holding(coarse, values.reshape(1, -1)), source, truth, factor)
+            reached = ~np.isnan(baselines.bilinear(coarse, values.reshape(1, -1), grid))
+            return Trial(self._holding(coarse, values.reshape(1, -1)), source, np.where(reached, truth, np.nan), factor)
         means = truth.reshape(1, -1, factor**2).mean(2)
-        return Trial(self._holding(Healpix(info.nside // factor), means), source, truth, factor)
+        reached = ~np.isnan(means).repeat(factor**2, 1)
+        return Trial(self._holding(Healpix(info.nside // factor), means), source, np.where(reached, truth, np.nan), factor)
 
     def _holding(self, grid: Any, values: np.ndarray) -> Source:
         return _Listed(HeldMap(replace(self.source.info, grid=grid), values))

@@ -9,12 +9,12 @@ from fasthp.kernels.operands import RingGraph
 from fasthp.sphere.rings import Rings
 
 
-def ring_graph(rings: Rings, device: torch.device) -> RingGraph:
-    """Weights are of the order of 1 at any resolution."""
+def ring_graph(rings: Rings, device: torch.device, zonal: float = 0.0) -> RingGraph:
+    """Weights are of the order of 1 at any resolution. `zonal` adds to those along the rings, at the others' cost."""
     along, between = _lattice_weights(rings) if rings.count[0] == 1 else _healpix_weights(rings)
     layout = np.stack([rings.start, rings.count, rings.shifted, rings.first, rings.stored], 1)
     nothing = [[0, 1, 0, 0, 0]]
-    weights = np.pad(np.stack([along, np.append(between, 0)], 1), ((1, 1), (0, 0)))
+    weights = np.pad(np.stack([along + zonal, np.append(between, 0)], 1) / (1 + zonal / 2), ((1, 1), (0, 0)))
     return RingGraph(
         torch.tensor(np.concatenate([nothing, layout, nothing]), dtype=torch.int64, device=device),
         torch.tensor(weights, dtype=torch.float32, device=device),

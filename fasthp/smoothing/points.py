@@ -9,7 +9,7 @@ from torch import Tensor
 from fasthp.kernels.operands import Directions
 from fasthp.models.direct import DirectGrid
 from fasthp.smoothing.prior import Prior, Smoother
-from fasthp.smoothing.selection import FEWEST_TRIALS, HIDDEN_SHARE, descend
+from fasthp.smoothing.selection import FEWEST_TRIALS, FOLDS, descend
 from fasthp.sphere.levels import Levels
 
 NOISES = (1e5, 1e4, 1e3, 100.0, 10.0, 1.0, 0.1)
@@ -20,7 +20,7 @@ DAMPING = 1.0  # in points: keeps a cell of the start that few points reach near
 
 def fit_to_points(levels: Levels, points: Directions, targets: Tensor) -> Tensor:
     """Return the values of the finest cells. `targets` is [n], and NaN at points that do not count."""
-    hidden = torch.from_numpy(np.random.default_rng(0).random(len(targets)) < HIDDEN_SHARE).to(targets.device)
+    hidden = torch.from_numpy(np.random.default_rng(0).integers(FOLDS, size=len(targets)) == 0).to(targets.device)
     hidden &= ~targets.isnan()
     prior = Prior(2, 1.0, TENSION)
     if int(hidden.sum()) >= FEWEST_TRIALS:

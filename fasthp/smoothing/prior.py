@@ -1,6 +1,7 @@
 """The smoothness prior, and the smoothest values that agree with the data."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -26,24 +27,25 @@ class Prior(NamedTuple):
     order: int = 2
     noise: float = 0.0  # the weight of the roughness beside that of a known value; 0 passes through the data
     tension: float = 0.2
+    zonal: float = 0.0  # how much smoother a map is from west to east, as one with the Galaxy on its equator is
 
 
 class Smoother:
     """Solves on the cells of one grid. Values are float32 [cells], and a solver starts from those it is given."""
 
     def __init__(self, rings: Rings, device: torch.device) -> None:
-        self.rings, self._graph, self._backend = rings, ring_graph(rings, device), backend_for(device)
+        self.rings, self._graph, self._backend = rings, cache(partial(ring_graph, rings, device)), backend_for(device)
 
-    def laplacian(self, values: Tensor, tension: float = 0.0) -> Tensor:
+    def laplacian(self, values: Tensor, tension: float = 0.0, zonal: float = 0.0) -> Tensor:
         out = values.new_empty(values.shape)
-        self._backend.laplacian(self._graph, values.contiguous(), out, tension)
+        self._backend.laplacian(self._graph(zonal), values.contiguous(), out, tension)
         return out
 
     def roughness(self, values: Tensor, prior: Prior) -> Tensor:
         """Return half the gradient of the roughness."""
-        values = self.laplacian(values)
+        values = self.laplacian(values, 0.0, prior.zonal)
         for _ in range(prior.order - 1):
-            values = self.laplacian(values, prior.tension)
+            values = self.laplacian(values, prior.tension, prior.zonal)
         return values
 
     def fill(self, values: Tensor, free: Tensor, prior: Prior, steps: int) -> Tensor:

@@ -12,10 +12,11 @@ from fasthp.smoothing.prior import Prior, Smoother
 from fasthp.sphere.rings import Rings
 
 ORDERS = (1, 2, 3, 4)
+ZONALS = (0.0, 0.4, 1.5, 5.0)
 NOISES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 # A higher order would carry slopes far into a large hole.
 DEEP_PRIORS = [Prior(1), Prior(2, tension=1.0), Prior(2, tension=0.1), Prior(2, tension=0.01)]
-HIDDEN_SHARE = 0.12
+FOLDS = 8  # each hides its own share of the cells
 FEWEST_TRIALS = 30  # hidden cells; with fewer, the choice would be chance
 WHOLE_GRID = 200_000  # cells; a larger grid is judged on patches
 PATCHES, PATCH_SIDE = 12, 128
@@ -26,27 +27,31 @@ DEEP_STEPS, RIM_STEPS = 100, 50
 def choose_prior(rings: Rings, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
     """Return the best prior for single cells; without `noisy`, the best that passes through the data."""
 
-    def scattered(known: Tensor) -> Tensor:
-        return torch.from_numpy(np.random.default_rng(1).random(len(known)) < HIDDEN_SHARE).to(known.device)
+    def scattered(known: Tensor) -> list[Tensor]:
+        """A small map has more folds, or else a few bright sources would decide."""
+        fold = torch.from_numpy(np.random.default_rng(1).integers(FOLDS, size=len(known))).to(known.device)
+        return [fold == index for index in range(min(max(WHOLE_GRID // len(known), 1), FOLDS))]
 
     error = _trial(rings, values, known, scattered, RIM_STEPS)
     if error is None:
         return Prior()
     best = descend([Prior(order) for order in ORDERS], error)
+    best = descend([best._replace(zonal=zonal) for zonal in ZONALS], error)
     if noisy:  # noise makes a smooth signal look rough, so the next order gets a chance too
         orders = [order for order in (best.order, best.order + 1) if 1 < order <= ORDERS[-1]]
-        best = min(best, *(descend([Prior(order, n) for n in NOISES], error) for order in orders), key=error)
+        ladders = ([best._replace(order=order, noise=noise) for noise in NOISES] for order in orders)
+        best = min(best, *(descend(ladder, error) for ladder in ladders), key=error)
     return best
 
 
 def choose_deep_prior(rings: Rings, values: Tensor, known: Tensor) -> Prior:
     """Return the best prior for holes like the map's own, which are copied to other places for the trial."""
-    error = _trial(rings, values, known, lambda known: ~known.roll(len(known) * 3 // 11), DEEP_STEPS)
+    error = _trial(rings, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS)
     return DEEP_PRIORS[1] if error is None else descend(DEEP_PRIORS, error)
 
 
 def _trial(
-    rings: Rings, values: Tensor, known: Tensor, hide: Callable[[Tensor], Tensor], steps: int
+    rings: Rings, values: Tensor, known: Tensor, folds: Callable[[Tensor], list[Tensor]], steps: int
 ) -> Callable[[Prior], float] | None:
     """Return the function that scores a prior, or None if too few cells can be hidden."""
     scored = known
@@ -54,12 +59,19 @@ def _trial(
         rings, cells, inside = _patches(rings, known.cpu().numpy(), np.random.default_rng(0))
         values, known = values[cells], known[cells]
         scored = known & torch.from_numpy(inside).to(known.device)
-    hidden = scored & hide(known)
-    smoother, free = Smoother(rings, values.device), hidden | ~known
-    if min(int(hidden.sum()), int((~free).sum())) < FEWEST_TRIALS:
+    smoother, hiddens = Smoother(rings, values.device), [scored & fold for fold in folds(known)]
+    if min(int(sum(hidden.sum() for hidden in hiddens)), int((known & ~hiddens[0]).sum())) < FEWEST_TRIALS:
         return None
-    start = smoother.fill(values.masked_fill(hidden, 0), free, Prior(1), steps)
-    return cache(lambda prior: float((smoother.fill(start, free, prior, steps) - values)[hidden].norm()))
+    starts = [smoother.fill(values.masked_fill(hidden, 0), hidden | ~known, Prior(1), steps) for hidden in hiddens]
+
+    @cache
+    def error(prior: Prior) -> float:
+        return sum(
+            float((smoother.fill(start, hidden | ~known, prior, steps) - values)[hidden].square().sum())
+            for start, hidden in zip(starts, hiddens, strict=True)
+        )
+
+    return error
 
 
 def descend(priors: list[Prior], error: Callable[[Prior], float]) -> Prior:

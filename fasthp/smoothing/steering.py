@@ -17,7 +17,7 @@ from fasthp.smoothing.prior import Prior
 SIDE = 8  # points that a filter reads each way
 ANGLES, STRENGTHS = 16, 8  # of the grain, for which filters are made
 STRETCH = 0.7  # the share of the measured anisotropy that is believed
-EXPONENTS = {1: 2.5, 2: 2.5, 3: 3.0, 4: 5.0}  # of the distance in the covariance, for each order of prior
+EXPONENTS = {1: 1.3, 2: 2.2, 3: 3.0, 4: 5.0}  # of the distance in the covariance, for each order of prior
 VALUES_A_PIECE = 1 << 22
 
 

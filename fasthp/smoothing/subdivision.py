@@ -12,7 +12,10 @@ from fasthp.sphere.healpix import ang2pix
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels
 from fasthp.sphere.rings import healpix_rings
 
-HIGHEST_ORDER = 3  # what the data shows of higher ones does not hold below its pixels
+# From the order that suits the map's own pixels to that for the scales below them. A beam makes those smoother at
+# first; a high order rings where a pixel has many children, and a membrane creases.
+HALVING_ORDERS = {1: 1, 2: 3, 3: 3, 4: 3}
+FINER_ORDERS = {1: 2, 2: 2, 3: 2, 4: 3}
 STEPS = 150
 
 
@@ -31,8 +34,8 @@ class Subdivision:
         """Return fine values, none below `floor`, that have the coarse `means`."""
         wanted = self._means(start)
         wanted[: len(means)] = means
-        lowest = 1 if self._factor <= 4 else 2  # a membrane creases at the edges of a pixel that has many children
-        prior = Prior(min(max(prior.order, lowest), HIGHEST_ORDER), 0.0, prior.tension / self._factor)
+        order = (HALVING_ORDERS if self._factor <= 4 else FINER_ORDERS)[prior.order]
+        prior = Prior(order, 0.0, prior.tension / self._factor, prior.zonal)
         values = self._smoother.constrained(self._centred(start) + self._spread(wanted), self._centred, prior, STEPS)
         if values.min() < floor:  # what is cut off comes from the rest of the same pixel
             above = values.sub_(floor).clamp_(min=0)
