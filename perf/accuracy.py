@@ -123,7 +123,9 @@ class Case:
             return Trial(self._holding(coarse, values.reshape(1, -1)), source, np.where(reached, truth, np.nan), factor)
         means = truth.reshape(1, -1, factor**2).mean(2)
         reached = ~np.isnan(means).repeat(factor**2, 1)
-        return Trial(self._holding(Healpix(info.nside // factor), means), source, np.where(reached, truth, np.nan), factor)
+        return Trial(
+            self._holding(Healpix(info.nside // factor), means), source, np.where(reached, truth, np.nan), factor
+        )
 
     def _holding(self, grid: Any, values: np.ndarray) -> Source:
         return _Listed(HeldMap(replace(self.source.info, grid=grid), values))

@@ -51,7 +51,7 @@ def relative_error(original: Source, path: Path) -> float:
 def take_through(path: Path, commands: list[str], folder: Path) -> dict[str, float]:
     flags, suffix = FLAGS.get(path.name, []), ".fits" if ".fits" in path.name else ".nc"
     model, packed, rendered, unpacked = (folder / name for name in ("model", "map.fhz", f"a{suffix}", f"b{suffix}"))
-    arguments = {
+    arguments: dict[str, list[object]] = {
         "info": [path],
         "fit": [path, "-o", model, *flags],
         "render": [model, "-o", rendered],

@@ -1,22 +1,75 @@
-"""The manual's Python examples run, and a reader who follows its format page gets the model's values."""
+"""The manual's examples run, and a reader who follows its format page gets the model's values."""
 
 import json
 import re
+import shlex
+from pathlib import Path
 
 import healpy as hp
 import numpy as np
+import pytest
+import xarray as xr
 from safetensors import safe_open
 
 from fasthp import fit_field
+from fasthp.__main__ import main
 
 
-def test_python_examples_run(pytestconfig, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page):
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/python.md").read_text(), re.S):
-        exec(example, names)
-    assert names["finer"].shape == (12 * 128**2,) and names["grid"].out_features == 14
+    for language, example in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            exec(example, names)
+        else:
+            for line in example.splitlines():
+                main(shlex.split(line)[1:])
+    return names
+
+
+@pytest.fixture
+def docs(pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return pytestconfig.rootpath / "docs"
+
+
+def test_the_python_reference(docs):
+    names = run_examples(docs / "python.md")
+    assert names["finer"].shape == (12 * 128**2,) and names["features"].shape == (2, 14)
     assert names["weights"].shape == (4, 1) and np.isfinite(names["values"]).all()
+
+
+def test_the_cosmologists_page(docs):
+    names = run_examples(docs / "cosmology.md")
+    sky, mask = names["maps"][0], names["mask"]
+    np.testing.assert_allclose(hp.read_map("filled.fits")[mask], sky[mask], atol=1e-9)
+    np.testing.assert_allclose(hp.ud_grade(hp.read_map("fine.fits"), 64), sky, atol=1e-8)
+    assert np.abs(hp.read_map("back.fits") - sky).max() < 1.0001e-6 and np.isfinite(names["inpainted"]).all()
+
+
+def test_the_climate_scientists_page(docs):
+    names = run_examples(docs / "climate.md")
+    assert names["hourly"].t.shape == (13, 46, 90) and np.isfinite(names["track"]).all()
+    with xr.open_dataset("morning.nc") as morning:
+        expected = names["data"][:2].mean("time").values
+        np.testing.assert_allclose(morning.t.squeeze()[::2, ::2], expected, atol=0.6)
+
+
+def test_the_researchers_page(docs):
+    assert run_examples(docs / "research.md")["loss"] < 0.01
+    score = json.loads(Path("default.json").read_text())["fields"]["T"]
+    assert score["holdout_rmse"] < score["baseline_rmse"]
+
+
+def test_links_lead_somewhere(pytestconfig):
+    for page in [pytestconfig.rootpath / "README.md", *pytestconfig.rootpath.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+                page.name,
+                anchor,
+            )
 
 
 def test_a_model_file_can_be_evaluated_without_fasthp(sky, tmp_path):

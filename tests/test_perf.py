@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import healpy as hp
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from fasthp.sphere.grids import Healpix
 from fasthp.sphere.levels import HealpixLevels
 from fasthp.training.sampler import Sampler
 from fasthp.training.tiles import Tiles
+from perf import accuracy, latlon
 from perf.baselines import PaperRecipe, TunedTorch
 from perf.trace import busy_time
 
@@ -56,3 +58,18 @@ def test_the_gpu_suite_runs_at_toy_size(tmp_path, pytestconfig):
         results = json.loads((tmp_path / f"{stage}.json").read_text())
         assert results["environment"]["torch"] and results["rows"]
         assert all(np.isfinite(row.get("median", 0)) and "error" not in row for row in results["rows"])
+
+
+def test_the_accuracy_and_latlon_benchmarks_run(tmp_path, monkeypatch, sky):
+    hp.write_map(tmp_path / "sky.fits", hp.ud_grade(sky, 8), dtype="f4")
+    runs = [
+        (accuracy, [tmp_path / "sky.fits", "--seconds", 0.001]),
+        (latlon, [tmp_path / "sky.fits", "--nside", 32, "--steps", 2]),
+    ]
+    found = []
+    for module, flags in runs:
+        monkeypatch.setattr(sys, "argv", ["", *map(str, flags), "--output", str(tmp_path / "rows.json")])
+        module.main()
+        found.append(json.loads((tmp_path / "rows.json").read_text())["rows"])
+    assert {"fasthp", "siren", "harmonic", "neighbour mean"} < {row["case"] for row in found[0]}
+    assert found[1][-1]["bytes"] <= found[1][-2]["bytes"] and found[1][-1]["rmse"] < found[1][-2]["rmse"]

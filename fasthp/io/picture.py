@@ -137,17 +137,20 @@ class _Sheet:
 
     def _draw_panel(self, axes: Axes, panel: Panel) -> None:
         title, unit, values = panel
-        low, high = _colour_limits(values)
-        # A field that swings evenly about zero reads best on a scale that is centred there.
-        centred = low < 0 < high and max(-low, high) < 2 * min(-low, high)
-        if centred:
-            low, high = min(low, -high), max(-low, high)
-        colours = colormaps["RdBu_r" if centred else "viridis"].with_extremes(bad=MISSING_GREY)
+        name, low, high = colour_scale(values)
+        colours = colormaps[name].with_extremes(bad=MISSING_GREY)
         shown = self._view.show(axes, values, cmap=colours, vmin=low, vmax=high, interpolation="nearest")
         axes.set_title(title, parse_math=False)
         bar = axes.figure.colorbar(shown, ax=axes, location="bottom", shrink=0.7, aspect=30, pad=0.03, extend="both")
         bar.set_label(unit, parse_math=False)
         bar.ax.ticklabel_format(axis="x", scilimits=(-2, 4))
+
+
+def colour_scale(values: np.ndarray) -> tuple[str, float, float]:
+    """Return a colour map and its limits. A field that swings evenly about zero reads best on one centred there."""
+    low, high = _colour_limits(values)
+    centred = low < 0 < high and max(-low, high) < 2 * min(-low, high)
+    return ("RdBu_r", min(low, -high), max(-low, high)) if centred else ("viridis", low, high)
 
 
 def _colour_limits(values: np.ndarray) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize, to_rgba
 from matplotlib.figure import Figure
 
 from fasthp.evaluation.report.views import WIDTH, View
-from fasthp.io.picture import MISSING_GREY, _colour_limits
+from fasthp.io.picture import MISSING_GREY, colour_scale
 
 LAYERS = "Original", "Result", "Error"
 _ERROR_PERCENTILE = 99.5
@@ -32,9 +32,7 @@ class Palette:
 
 def palettes(layers: np.ndarray) -> list[Palette]:
     """Choose a palette for each of LAYERS. The original and the result share one, so that they can be compared."""
-    low, high = _colour_limits(layers[0])
-    centred = low < 0 < high and max(-low, high) < 2 * min(-low, high)
-    shared = Palette("RdBu_r", min(low, -high), max(-low, high)) if centred else Palette("viridis", low, high)
+    shared = Palette(*colour_scale(layers[0]))
     sizes = np.abs(layers[2][~np.isnan(layers[2])])
     reach = float(np.percentile(sizes, _ERROR_PERCENTILE) or sizes.max()) if sizes.any() else shared.high - shared.low
     return [shared, shared, Palette("PuOr_r", -reach, reach)]
