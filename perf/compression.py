@@ -64,15 +64,15 @@ class Field:
             decoded = read_whole(open_compressed(Path(folder, "map.fhz")))[0]
             return self._run(result.size - result.metadata_size, decoded, start, middle)
 
-    def ours_as_good(self, peer: Run, effort: int) -> Run:
-        """Return the smallest of a few files whose error is at most the peer's."""
-        runs: list[Run] = []
-        rate = 0.7 * peer.bpp
-        while len(runs) < 8:
-            runs.append(run := self.ours(Request(bpp=rate, effort=effort)))
-            if 0.99 * peer.rmse <= run.rmse <= peer.rmse:
-                break
-            rate *= (run.rmse / (0.996 * peer.rmse)) ** 1.3
+    def ours_as_good(self, peer: Run, first: Run, rate: float, effort: int) -> Run:
+        """Return the smallest of a few files whose error is at most the peer's. `first` is our run at `rate`."""
+        runs, power = [first], 1.5
+        while len(runs) < 7 and not 0.99 * peer.rmse <= runs[-1].rmse <= peer.rmse:
+            factor = (runs[-1].rmse / (0.995 * peer.rmse)) ** power
+            rate += (factor - 1) * runs[-1].bpp  # the rate that is asked for counts the metadata too
+            runs.append(self.ours(Request(bpp=rate, effort=effort)))
+            if abs(change := np.log(runs[-2].rmse / runs[-1].rmse)) > 0.05:
+                power = np.log(runs[-1].bpp / runs[-2].bpp) / change
         return min(runs, key=lambda run: (run.rmse > peer.rmse, run.bytes))
 
     def peer(self, options: Any) -> list[Run]:
@@ -119,9 +119,9 @@ def compare(name: str, field: Field, results: Results, effort: int, *, quick: bo
     for rate in RATES.get(name, ()):
         peer = min(field.peer(hdf5plugin.Sperr(rate=rate, swap=True)), key=lambda run: run.rmse)
         add(f"rate {rate}", "SPERR", peer)
-        add(f"rate {rate}", "fasthp", field.ours(Request(bpp=rate, effort=effort)))
+        add(f"rate {rate}", "fasthp", first := field.ours(Request(bpp=rate, effort=effort)))
         if not quick:
-            add("rate for SPERR's error", "fasthp", field.ours_as_good(peer, effort), peer)
+            add("rate for SPERR's error", "fasthp", field.ours_as_good(peer, first, rate, effort), peer)
 
 
 def plot(path: Path, output: Path) -> None:

@@ -10,6 +10,7 @@ from scipy import ndimage
 from fasthp import InputError, compress, compress_map, decompress, decompress_map
 from fasthp.codec import layout, threads
 from fasthp.codec.reader import describe, is_compressed, open_compressed
+from fasthp.codec.sizing import StepSearch
 from fasthp.io.inputs import open_map
 from fasthp.io.source import read_whole
 
@@ -253,3 +254,14 @@ def test_real_files_come_back_with_their_masks_and_metadata(name, data_dir, tmp_
     for one, other in zip(before.steps(), after.steps(), strict=True):
         for values, decoded, bound in zip(read_whole(one), read_whole(other), bounds, strict=True):
             assert_within(decoded, values, bound)
+
+
+def test_the_search_for_a_size_ends_near_it_on_rough_curves():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        power, allowed = random.uniform(0.5, 2.5), 10 ** random.uniform(3, 6)
+        search, sizes = StepSearch(10 ** random.uniform(-2, 2), 1e-9, 1e9, 0.01), []
+        while not search.done:
+            sizes.append(int(20 + 2e5 * np.log2(1 + search.step**-power) * random.normal(1, 0.005)))
+            search.record(sizes[-1], allowed)
+        assert len(sizes) <= 14 and max(size for size in sizes if size <= allowed) > 0.98 * allowed

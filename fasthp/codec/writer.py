@@ -130,7 +130,10 @@ def _fit_size(
         aims = {
             place: aim._replace(step=searches[place].step) if place in lossy else aim for place, aim in aims.items()
         }
-        aims = _tuned(source, fields, aims, request.effort) if attempt == 1 else aims  # the step is about right by now
+        if attempt == 1:  # the steps are about right by now
+            aims = _tuned(source, fields, aims, request.effort)
+            for place in aims:
+                searches[place].forget()
         coded: dict[int, list[Blobs]] = {place: [] for place in aims}
         for place, blobs in zip(cycle(aims), _encode(source, aims, progress)):
             coded[place].append(blobs)
