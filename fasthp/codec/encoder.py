@@ -13,13 +13,14 @@ from fasthp.codec.bits import encode_bits, encode_mask
 from fasthp.codec.entropy import blank_tape, pack
 from fasthp.codec.layout import Piece
 from fasthp.codec.pieces import is_binary
-from fasthp.codec.prior import BIT_PRICE, load_prior
+from fasthp.codec.prior import load_prior
 from fasthp.codec.pyramid import Goal, Scheme, code_pyramid, targets_of
 from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE
 from fasthp.codec.transforms import fill_gaps
 from fasthp.codec.values import BITS, CONSTANT, DEFLATED, MOST_PACE, Pyramid, decode_piece, deflate, in_dtype, storable
 
 _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
+_BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
 
 
@@ -131,7 +132,7 @@ def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
         if aim.bound is not None:
             return Trial(len(data), data)
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])
-        return Trial(len(data) + float(np.square(errors[planes_valid]).sum()) / (8 * BIT_PRICE), data)
+        return Trial(len(data) + float(np.square(errors[planes_valid]).sum()) / _BYTE_WORTH, data)
 
     return lambda tuning: run(
         Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes, snaps)

@@ -12,7 +12,7 @@ from fasthp.codec.predictor import Predictor, new_predictor
 from fasthp.codec.quantisers import PRICED
 from fasthp.codec.scan import TRELLIS
 
-BIT_PRICE = 0.07  # the squared error, in steps, that one bit is worth
+_BIT_PRICE = 0.07  # the squared error, in steps, that the trellis accepts to save a bit
 _STRENGTH = 512  # of a table, in symbols; more where nearly all are zero, as those tell little
 
 
@@ -32,7 +32,7 @@ def _smoothed(counts: Array) -> Array:
 
 def prices_of(counts: Array) -> Array:
     """Return what the trellis charges for each class's magnitudes, sign included."""
-    return BIT_PRICE * ((np.arange(PRICED) > 0) - np.log2(_smoothed(counts)[:, :PRICED]))
+    return _BIT_PRICE * ((np.arange(PRICED) > 0) - np.log2(_smoothed(counts)[:, :PRICED]))
 
 
 @cache
