@@ -18,8 +18,8 @@ STORED = Path(__file__).parent / "stored"
 DIGESTS = {
     "chunk_v1.fhz": "64a6b9c614930153",
     "series_v1.fhz": "3199a6cb8455fc6d",
-    "sky_v1.fhz": "ad7f020e3d25442d",
-    "rate_v1.fhz": "2ed7d4efff0a2074",
+    "sky_v1.fhz": "5c1d121bc0f63711",
+    "rate_v1.fhz": "f587ae175d5eff64",
     "rings_v1.fhz": "44c46065849d8f26",
     "partial_v1.fhz": "21e2c469be26782a",
 }

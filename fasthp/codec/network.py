@@ -7,7 +7,7 @@ import numpy as np
 
 from fasthp.codec.arithmetic import Array, add_product, inline, kernel
 
-BATCH = 32
+BATCH = 128  # the most sites that are predicted at once
 INPUTS, FIRST, SECOND, OUTPUTS = 104, 64, 32, 32  # the last unit of a hidden layer is 1; four outputs are used
 WIDTHS = (INPUTS, FIRST, SECOND, OUTPUTS)
 SECOND_AT, HEAD_AT, WEIGHTS = np.cumsum([a * b for a, b in pairwise(WIDTHS)]).tolist()

@@ -12,8 +12,8 @@ CLASSES = 2 * SCALES
 LARGEST = float(1 << 40)  # symbol
 PRICED = 16  # magnitudes with a price of their own
 # The next state, by the state and the symbol's parity. Odd states use the points between those of even states.
-NEXT_STATE = np.array([[0, 2], [7, 5], [1, 3], [6, 4], [2, 0], [5, 7], [3, 1], [4, 6]])
-STATES = len(NEXT_STATE)
+STATES, _FEEDBACK, _INPUT = 64, 0o103, 0o24  # Ungerboeck's code
+NEXT_STATE = np.array([[(s ^ _FEEDBACK * (s & 1) ^ _INPUT * (p ^ s & 1)) >> 1 for p in (0, 1)] for s in range(STATES)])
 
 
 class Trellis(NamedTuple):

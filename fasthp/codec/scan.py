@@ -148,14 +148,15 @@ def _code_batch(
 def code_phase(
     level: Level, predictor: Predictor, batch: Batch, tape: Tape, offsets: Array, top: int, left: int
 ) -> None:
-    """Go east along bands of BATCH rows of the phase, each row two sites behind the one above."""
+    """Go east along bands of the phase's rows, each row two sites behind the one above."""
     planes, rows, columns = level.details.shape
-    state = 0
+    # Low bands keep the learning local, but a trellis gains from a long run.
+    state, band = 0, BATCH if level.quantiser == TRELLIS else 32
     for plane in range(planes):
-        for first in range(top, rows, 2 * BATCH):
-            for front in range(left, columns + 4 * BATCH, 2):
+        for first in range(top, rows, 2 * band):
+            for front in range(left, columns + 4 * band, 2):
                 count = 0
-                for row in range(first, min(first + 2 * BATCH, rows), 2):
+                for row in range(first, min(first + 2 * band, rows), 2):
                     column = front - 2 * (row - first)
                     if 0 <= column < columns and level.active[plane, row, column]:
                         batch.places[count] = (plane * rows + row) * columns + column
