@@ -17,9 +17,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace", "counters"
 STAGE_SECONDS = 300
-KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_network.py"
+KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_latlon.py", "tests/test_kernels_network.py"
 FIT_TESTS = "tests/test_kernels_step.py", "tests/test_healpix_grid.py", "tests/test_field.py", "tests/test_streaming.py"
-GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, "-k", "triton or cuda or kernels_step"
+MODEL_TESTS = "tests/test_accuracy.py", "tests/test_latlon.py", "tests/test_networks.py"
+GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, *MODEL_TESTS, "-k", "triton or cuda or kernels_step"
 SANITIZER = "compute-sanitizer", "--error-exitcode=1", "--kernel-name=regex=^[a-z_]+_kernel$"
 SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups and not 32_bits"
 

@@ -96,7 +96,7 @@ def _finest_and_detail(source: Source, settings: FitSettings) -> tuple[Levels, L
     grid, finest = source.info.grid, finest_level(source, replace(settings, nside_grid=None, grid_rows=None))
     if not matches(finest, grid):
         raise InputError(
-            f"--upsample needs a grid model that matches the map, and {settings.model} does not fit {grid}"
+            f"--upsample needs a map on a grid and the model that matches it, not {settings.model} on {grid}"
         )
     detail = finest.finer(settings.upsample, means=grid.means)
     asked = settings.nside_grid or settings.grid_rows
