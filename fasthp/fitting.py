@@ -27,7 +27,7 @@ from fasthp.smoothing.completion import Completion
 from fasthp.smoothing.motion import estimate_motion
 from fasthp.sphere.grids import Scattered
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels
-from fasthp.training.design import Design, choose_design
+from fasthp.training.design import choose_design
 from fasthp.training.holdout import Holdout
 from fasthp.training.memory import plan_memory
 from fasthp.training.options import RunOptions
@@ -150,7 +150,7 @@ class _Fit:
         """Return what --max-size leaves for a design."""
         if settings.max_size is None:
             return None
-        design: Design = choose_design(self.trained_on, settings, 2**60)
+        design = choose_design(self.trained_on, settings, 2**60)
         info, toggles = self.source.info, 2 * len(self.source.info.columns)
         if isinstance(info.grid, Scattered):
             info = replace(info, grid=output_grid(info.grid, EquirectLevels.whole_sphere(POINTS_ROWS)))
@@ -161,6 +161,9 @@ class _Fit:
 
 def _with_borrowed_means(fits: Sequence[Fitted], step: int) -> Normalisation:
     """A field that is wholly missing at this step takes its mean from the nearest step that has it."""
-    own, by_distance = fits[step].survey.normalisation, sorted(range(len(fits)), key=lambda other: abs(other - step))
-    lenders = (next(fits[i] for i in by_distance if fits[i].survey.counts[place]) for place in range(len(own.means)))
-    return Normalisation(tuple(fit.survey.normalisation.means[place] for place, fit in enumerate(lenders)), own.scales)
+    own = fits[step].survey.normalisation
+    if all(fits[step].survey.counts):
+        return own
+    by_distance = [fits[other].survey for other in sorted(range(len(fits)), key=lambda other: abs(other - step))]
+    lenders = (next(survey for survey in by_distance if survey.counts[place]) for place in range(len(own.means)))
+    return Normalisation(tuple(survey.normalisation.means[place] for place, survey in enumerate(lenders)), own.scales)
