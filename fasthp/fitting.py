@@ -14,6 +14,7 @@ from fasthp.errors import InputError
 from fasthp.evaluation.fit_scores import score_fields
 from fasthp.evaluation.summary import Summary
 from fasthp.field import Field
+from fasthp.io.map_info import MapInfo
 from fasthp.io.source import TILE, Source, require_values
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage, count_toggles
@@ -27,7 +28,7 @@ from fasthp.smoothing.completion import Completion
 from fasthp.smoothing.motion import estimate_motion
 from fasthp.sphere.grids import Scattered
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels
-from fasthp.training.design import choose_design
+from fasthp.training.design import Design, choose_design
 from fasthp.training.holdout import Holdout
 from fasthp.training.memory import plan_memory
 from fasthp.training.options import RunOptions
@@ -57,8 +58,8 @@ class _Fit:
         ranks = dist.get_world_size() if options.shared else 1
         if ranks > 1 and not (isinstance(design.architecture, Architecture) and source.info.steps == 1):
             raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
-        first = Stacked(self.trained_on) if design.architecture.timed else self.trained_on.at(0)
-        plan = plan_memory(first, design, settings, options, ranks)
+        self.first = Stacked(self.trained_on) if design.architecture.timed else self.trained_on.at(0)
+        plan = plan_memory(self.first, design, settings, options, ranks)
         self.job = Job(settings, options, design, plan, pairs, Completion())
         step_size = -(-source.info.npix // TILE) * TILE
         self.holdouts = [
@@ -66,42 +67,47 @@ class _Fit:
         ]
 
     def run(self) -> Field:
-        info, design = self.source.info, self.job.design
-        if design.keys > 1:
-            fits = self._fit_steps()
-        else:
-            whole = Stacked(self.trained_on) if design.architecture.timed else self.trained_on.at(0)
-            fits = [MapFit(whole, self.holdouts[0], self.job).run()]
+        design = self.job.design
+        fits = self._fit_steps() if design.keys > 1 else [MapFit(self.first, self.holdouts[0], self.job).run()]
         began = time.perf_counter()
         predictor = self._predictor(fits)
         seconds = time.perf_counter() - began + sum(fit.position.seconds for fit in fits)
+        info = self._field_info(design)
         coverages = [part for fit in fits for part in fit.survey.coverage.steps(len(info.columns))]
-        samples = round(sum(fit.position.passes * max(fit.survey.counts) for fit in fits))
-        record = self._record(fits, coverages, samples, seconds)
-        if isinstance(info.grid, Scattered):  # a field does not keep the points
-            levels = getattr(design.architecture, "levels", EquirectLevels.whole_sphere(POINTS_ROWS))
-            info = replace(info, grid=output_grid(info.grid, levels))
         kept = coverages if info is self.source.info else [Coverage.whole(info.without_times())] * info.steps
-        field = Field(Contents(info, predictor, kept, design.precision, record))
+        field = Field(Contents(info, predictor, kept, design.precision, self._record(fits, coverages, seconds)))
         if fits[0].trained is not None:
-            model, levels = fits[0].model, design.detail or getattr(design.architecture, "levels", None)
-            field.summary = Summary(
-                device=str(model.device),
-                device_name=describe_device(model.device),
-                backend=model.backend.name,
-                encoding=model.architecture.name,
-                architecture=model.architecture.lines(),
-                nside_grid=levels.nsides[-1] if isinstance(levels, HealpixLevels) else None,
-                parameters=field.parameters,
-                model_bytes=design.stored_bytes + sum(t.nbytes for coverage in kept for t in coverage.toggles),
-                streamed=self.job.plan.windows > 1,
-                samples=samples,
-                read_seconds=sum(fit.read_seconds for fit in fits),
-                train_seconds=seconds,
-                pass_errors=fits[0].position.errors,
-                fields=score_fields(self.source, fits, coverages, self.holdouts, self.spans, self.job.plan.threads),
-            )
+            field.summary = self._summary(field, fits, coverages, seconds)
         return field
+
+    def _field_info(self, design: Design) -> MapInfo:
+        """A field does not keep scattered points: it gets a grid around them."""
+        info, shape = self.source.info, design.architecture
+        if not isinstance(info.grid, Scattered):
+            return info
+        levels = shape.levels if isinstance(shape, Architecture) else EquirectLevels.whole_sphere(POINTS_ROWS)
+        return replace(info, grid=output_grid(info.grid, levels))
+
+    def _summary(self, field: Field, fits: Sequence[Fitted], coverages: list[Coverage], seconds: float) -> Summary:
+        design, shape = self.job.design, field.model.architecture
+        levels = design.detail or shape.pyramids.get("grid")
+        masks = sum(toggles.nbytes for coverage in field.contents.coverages for toggles in coverage.toggles)
+        return Summary(
+            device=str(field.device),
+            device_name=describe_device(field.device),
+            backend=field.model.backend.name,
+            encoding=shape.name,
+            architecture=shape.lines(),
+            nside_grid=levels.nsides[-1] if isinstance(levels, HealpixLevels) else None,
+            parameters=field.parameters,
+            model_bytes=design.stored_bytes + masks,
+            streamed=self.job.plan.windows > 1,
+            samples=field.training["samples"],
+            read_seconds=sum(fit.read_seconds for fit in fits),
+            train_seconds=seconds,
+            pass_errors=fits[0].position.errors,
+            fields=score_fields(self.source, fits, coverages, self.holdouts, self.spans, self.job.plan.threads),
+        )
 
     def _fit_steps(self) -> list[Fitted]:
         info, fits = self.source.info, []
@@ -131,15 +137,13 @@ class _Fit:
         with Progress("following the motion", None, shown=self.job.options.progress) as bar:
             return Predictor(keys, key_times, estimate_motion(keys, key_times, bar), pairs)
 
-    def _record(
-        self, fits: Sequence[Fitted], coverages: list[Coverage], samples: int, seconds: float
-    ) -> dict[str, Any]:
+    def _record(self, fits: Sequence[Fitted], coverages: list[Coverage], seconds: float) -> dict[str, Any]:
         """What the model file says of its fit."""
         errors, sizes = fits[0].position.errors, [np.dtype(c.dtype).itemsize for c in self.source.info.columns]
         record = asdict(self.given) | {
             "pass_errors": [float(f"{error:.4g}") for error in errors[:: math.ceil(len(errors) / CURVE_POINTS)]],
             "passes": len(errors),
-            "samples": samples,
+            "samples": round(sum(fit.position.passes * max(fit.survey.counts) for fit in fits)),
             "device_name": describe_device(fits[0].model.device),
             "source_values": sum(sum(coverage.counts) for coverage in coverages),
             "source_bytes": sum(int(np.dot(coverage.counts, sizes)) for coverage in coverages),
@@ -151,11 +155,8 @@ class _Fit:
         if settings.max_size is None:
             return None
         design = choose_design(self.trained_on, settings, 2**60)
-        info, toggles = self.source.info, 2 * len(self.source.info.columns)
-        if isinstance(info.grid, Scattered):
-            info = replace(info, grid=output_grid(info.grid, EquirectLevels.whole_sphere(POINTS_ROWS)))
-        else:
-            toggles = sum(map(count_toggles, self.source.steps()))
+        info = self._field_info(design)
+        toggles = sum(map(count_toggles, self.source.steps())) if info is self.source.info else 2 * len(info.columns)
         return parse_size(settings.max_size) - bytes_beside_tensors(info, design.architecture, design.detail, toggles)
 
 

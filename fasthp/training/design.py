@@ -80,9 +80,8 @@ def _grid_designs(source: Source, settings: FitSettings, room: int | None) -> De
         if isinstance(level, EquirectLevels) and level != finest:
             level = replace(level, thinned=True)
         levels = pyramid_above(level, settings.growth or (SMALL_GROWTH if small else None))
-        levels = keep_finest(
-            levels, min(settings.levels, len(levels)) if small and settings.levels else settings.levels
-        )
+        if settings.levels:  # a size limit may leave fewer
+            levels = keep_finest(levels, min(settings.levels, len(levels)) if small else settings.levels)
         timed = info.steps > 1 and not skip
         shape = Architecture(levels, features, settings.width or width, settings.depth or 2, outputs, skip, timed)
         return Design(shape, precision, detail, 1 if timed else info.steps)
@@ -100,8 +99,10 @@ def _finest_and_detail(source: Source, settings: FitSettings) -> tuple[Levels, L
         )
     detail = finest.finer(settings.upsample, means=grid.means)
     asked = settings.nside_grid or settings.grid_rows
-    if asked and finest_level(source, settings).spacing > 1.01 * detail.spacing:
-        raise InputError(f"--upsample {settings.upsample} needs a finer grid than {asked}: leave the grid's size out")
+    if asked and not math.isclose(finest_level(source, settings).spacing, detail.spacing, rel_tol=0.02):
+        raise InputError(
+            f"--upsample {settings.upsample} sets the finest grid itself, and not to {asked}: leave that out"
+        )
     return finest, detail
 
 
