@@ -1,6 +1,7 @@
 """The "fhz" codecs of numcodecs and Zarr."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -33,7 +34,7 @@ def test_xarray_reads_both_versions_through_the_entry_points(pytestconfig, tmp_p
     data = xr.Dataset({"t": (("time", "y", "x"), values)})
     encodings = {2: {"compressors": [FhzCompressor(0.01)]}, 3: {"serializer": FhzCodec(0.01), "compressors": None}}
     for version, encoding in encodings.items():
-        encoding |= {"chunks": (2, 40, 70), "_FillValue": -9999.0}
+        encoding |= {"chunks": (2, 40, 70), "_FillValue": -3.21}
         data.to_zarr(tmp_path / f"{version}.zarr", zarr_format=version, encoding={"t": encoding}, consolidated=False)
     # A bare checkout has no installed metadata, so this writes what pip would.
     groups = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]["entry-points"]
@@ -85,3 +86,17 @@ def test_bad_settings_and_types_are_refused():
         FhzCodec(-1)
     with pytest.raises(InputError, match="real numbers"):
         FhzCompressor(1).encode(np.zeros(3, complex))
+
+
+def test_the_manuals_examples_run(pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    zarr.registry.register_codec("fhz", FhzCodec)  # as an installation's entry point does
+    names = {}
+    for example in re.findall(
+        r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/compression.md").read_text(), re.S
+    ):
+        exec(example, names)
+    assert (
+        np.abs(names["back"].t - names["field"]).max() <= 0.01
+        and np.abs(names["stored"] - names["field"]).max() <= 0.01
+    )

@@ -32,20 +32,27 @@ def _pieces(shape: tuple[int, ...], nested: bool) -> Iterator[tuple[slice, Place
         yield slice(start * TILE, stop * TILE), place(tiles[start:stop], size, position)
 
 
+def _ordinary(values: np.ndarray, max_error: float, exact: tuple[float, ...]) -> np.ndarray:
+    """Return which floats are no mark of a gap. A codec is not told xarray's fill value, but that lies apart."""
+    with np.errstate(over="ignore"):
+        ordinary = np.isfinite(values) & ~np.isin(values, np.array([UNSEEN, np.float32(UNSEEN), *exact], values.dtype))
+    for signed in (values, -values):
+        extreme = signed.max(where=ordinary, initial=-np.inf)
+        rest = ordinary & (signed != extreme)
+        if rest.any() and float(extreme) - float(signed.max(where=rest, initial=-np.inf)) > max_error:
+            ordinary = rest
+    return ordinary
+
+
 def encode_chunk(array: np.ndarray, max_error: float, *, nested: bool, exact: tuple[float, ...] = ()) -> bytes:
-    """NaN, infinities, HEALPix's UNSEEN, the values in `exact` and all integers come back exactly."""
+    """NaN, infinities, HEALPix's UNSEEN, the values in `exact`, lone extremes and integers come back exactly."""
     if array.dtype.str not in _DTYPES or array.size > MAX_CHUNK:
         raise InputError(f"a chunk holds at most {MAX_CHUNK:,} real numbers, not {array.size:,} of {array.dtype}")
     flat, stream = array.astype(array.dtype.newbyteorder("="), copy=False).ravel(), io.BytesIO()
     writer = Writer(stream)
     for where, placement in _pieces(array.shape, nested):
         values = flat[where]
-        with np.errstate(over="ignore"):
-            marks = np.array(
-                [np.inf, -np.inf, UNSEEN, np.float32(UNSEEN), *exact],
-                values.dtype if values.dtype.kind == "f" else float,
-            )
-        plain = ~(np.isnan(values) | np.isin(values, marks)) | (values.dtype.kind != "f")
+        plain = _ordinary(values, max_error, exact) if values.dtype.kind == "f" else np.ones(len(values), bool)
         # The others are coded apart, so that no mark of a gap spills into the values around it.
         mask, coded = encode_piece(Piece(placement, values, plain), Aim(max_error * (values.dtype.kind == "f")))
         for blob in (mask, coded, encode_values(Piece(placement, values, ~plain), Aim(0.0))):

@@ -146,7 +146,7 @@ def _fit_size(
             if place in lossy:
                 searches[place].record(_values_size(field_blobs), allowed)
         aims = {place: aims[place] for place in aims if place in lossy and not searches[place].done}
-        if not aims or overhead > budget:
+        if not aims:
             break
     return _checked_size(header, best, budget, values)
 
@@ -171,8 +171,8 @@ def _file_size(header: Header, fields: dict[int, list[Blobs]]) -> int:
 
 def _checked_size(header: Header, fields: dict[int, list[Blobs]], budget: int, values: int) -> list[Blobs]:
     if (size := _file_size(header, fields)) > budget * 1.02:
-        raise InputError(
+        raise InputError(  # the advice is 5% over, as it is rounded
             f"the size allows {budget:,} bytes, too few for the metadata, masks, exact fields and a coarse map: ask for"
-            f" {8 * size / values:.2g} bits a pixel or more, leave fields out with --field, or pass --lossy-integers"
+            f" {8.4 * size / values:.2g} bits a pixel or more, leave fields out with --field, or pass --lossy-integers"
         )
     return _in_file_order(fields)

@@ -17,14 +17,13 @@ from fasthp.codec.request import Request
 from fasthp.errors import InputError
 
 NAME = "fhz"
-_USUAL_FILLS = (-9999.0, -999.0, -32767.0, -32768.0, 1e20, -1e34, 9.969209968386869e36)
 
 
 @dataclass(frozen=True)
 class _Settings:
     max_error: float
     nested: bool = False  # whether the last axis holds HEALPix pixels in NESTED order; it changes only the size
-    exact: Sequence[float] = ()  # values that mark gaps, beyond the usual ones
+    exact: Sequence[float] = ()  # values that mark gaps and lie among the data
 
     def __post_init__(self) -> None:
         (bound,) = Request(self.max_error).bounds(1)
@@ -35,7 +34,7 @@ class _Settings:
             object.__setattr__(self, name, value)
 
     def _compress(self, array: np.ndarray, *fills: float) -> bytes:
-        return encode_chunk(array, self.max_error, nested=self.nested, exact=(*_USUAL_FILLS, *self.exact, *fills))
+        return encode_chunk(array, self.max_error, nested=self.nested, exact=(*self.exact, *fills))
 
 
 class FhzCompressor(_Settings, numcodecs.abc.Codec):
