@@ -3,6 +3,7 @@
 Only IEEE 754's correctly rounded operations are used, in a fixed order: no fast-math, no fused multiply-add, no libm.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,10 +13,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fasthp.compiling import cached_jit, digest_of
+
 Array = np.ndarray
+_DIGEST = digest_of(Path(__file__).parent.glob("*.py"))
 # Kernels allocate nothing, so they can do without reference counts.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)
-inline = numba.njit(cache=True, error_model="numpy", _nrt=False, forceinline=True)
+kernel = cached_jit(_DIGEST, nogil=True, _nrt=False)
+inline = cached_jit(_DIGEST, _nrt=False, forceinline=True)
 
 # The tile's shape changes the speed only: each sum is taken in the same order.
 _WIDE = numba.config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f")

@@ -2,19 +2,23 @@
 
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import torch
 from torch import Tensor
 
-# Fused multiply-adds only: the kernels test for NaN, which full fast-math would assume away.
-_OPTIONS = {"cache": True, "error_model": "numpy", "fastmath": {"contract"}}
-parallel = numba.njit(parallel=True, nogil=True, **_OPTIONS)
+from fasthp.compiling import cached_jit, digest_of
+from fasthp.kernels import operands
+
+_DIGEST = digest_of([Path(__file__), Path(operands.__file__)])
+_FUSED = {"contract"}  # only: the kernels test for NaN, which full fast-math would assume away
+parallel = cached_jit(_DIGEST, parallel=True, nogil=True, fastmath=_FUSED)
 # These allocate nothing, so they can do without reference counts, which would take half of their time.
-serial = numba.njit(_nrt=False, **_OPTIONS)
-inline = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
-reordering = numba.njit(_nrt=False, **_OPTIONS | {"fastmath": {"contract", "reassoc"}})  # lets sums become SIMD code
+serial = cached_jit(_DIGEST, _nrt=False, fastmath=_FUSED)
+inline = cached_jit(_DIGEST, _nrt=False, forceinline=True, fastmath=_FUSED)
+reordering = cached_jit(_DIGEST, _nrt=False, fastmath=_FUSED | {"reassoc"})  # lets sums become SIMD code
 
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
 
