@@ -17,20 +17,17 @@ def squared_errors(
     model: BaseModel, parts: Iterable[Tiles], bar: Progress | None = None, to_columns: ToColumns | None = None
 ) -> Tensor:
     """Return [2, columns]: area times squared error, in normalised units, and area, summed over the valid pixels."""
-    totals = []
+    totals = torch.zeros((2, model.network.outputs), dtype=torch.float64, device=model.device)
     for tiles in parts:
         for places, time, values in tiles.batches():
             errors = model.predict(places, time, detail=False).sub_(values)
             if to_columns is not None:
                 errors = to_columns(errors, places)
+                totals = totals[:, : len(errors)]
             valid, areas = (values == values)[: len(errors)], places.areas()
             squares = errors.where(valid, 0.0).square_()
-            sums = (
-                (squares.sum(1), valid.sum(1))
-                if areas is None
-                else (squares @ areas.to(squares), (valid * areas).sum(1))
-            )
-            totals.append(torch.stack([total.double() for total in sums]))
+            totals[0] += (squares if areas is None else squares.mul_(areas)).sum(1)
+            totals[1] += (valid if areas is None else valid * areas).sum(1)
             if bar is not None:
                 bar.advance(places.size)
-    return torch.stack(totals).sum(0)
+    return totals
