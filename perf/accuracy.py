@@ -19,6 +19,7 @@ from fasthp.evaluation.metrics import measure_on
 from fasthp.field import Field
 from fasthp.fitting import fit_source
 from fasthp.io.inputs import array_map, open_map
+from fasthp.io.map_info import Column
 from fasthp.io.source import TILE, HeldMap, Series, Source, read_whole
 from fasthp.jobs.demo import simulate_sky
 from fasthp.ops.backend import resolve_device
@@ -158,6 +159,21 @@ def timed_fit(trial: Trial, device: str | None, seconds: float, settings: dict[s
     return trial.fit(device, epochs=max(round(seconds / summary.train_seconds), 1), **settings)
 
 
+def polar_ratio(device: str | None) -> float:
+    """Upsample Q and U of a pure-E sky, and return their error within 10 degrees of a pole over that elsewhere."""
+    import healpy
+
+    spectrum = healpy.gauss_beam(0.03, 128) ** 2 * (np.arange(129) > 1) / (np.arange(129) + 5.0) ** 2
+    np.random.seed(0)
+    e_modes = healpy.synalm(spectrum)
+    coarse, truth = (healpy.alm2map([0 * e_modes, e_modes, 0 * e_modes], nside)[1:] for nside in (64, 256))
+    source = array_map(coarse, nest=False)
+    source.info = replace(source.info, columns=(Column("Q"), Column("U")))
+    squares = (fit_source(source, FitSettings(), RunOptions(resolve_device(device))).render(256) - truth) ** 2
+    polar = np.abs(healpy.pix2vec(256, np.arange(truth.shape[1]))[2]) > np.cos(np.radians(10))
+    return float(np.sqrt(squares[:, polar].mean() / squares[:, ~polar].mean()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("maps", nargs="*", help=f"files, or of: simulation, {', '.join(DATA)} (default: all these)")
@@ -171,6 +187,7 @@ def main() -> None:
     warm.fit(arguments.device)
     for settings in RIVALS.values() if arguments.seconds else ():
         warm.fit(arguments.device, epochs=1, **settings)
+    results.add("pure E", "fasthp", polar_ratio=round(polar_ratio(arguments.device), 3))
     for name in arguments.maps or ["simulation", *(DATA if folder else ())]:
         case = open_case(name, folder)
         for task in case.tasks:

@@ -15,10 +15,11 @@ from fasthp.training.feed import Feed, Window
 from fasthp.training.network_step import NetworkStep
 from fasthp.training.ranks import Ranks
 from fasthp.training.recipe import EXACT, MOST_PASSES, PROGRESS, SLOWDOWN, choose_recipe
+from fasthp.training.resolution import matches
 from fasthp.training.sampler import Sampler
 from fasthp.training.scoring import squared_errors
 from fasthp.training.settings import FitSettings
-from fasthp.training.start import THOROUGH, LevelFit
+from fasthp.training.start import QUICK, THOROUGH, LevelFit
 from fasthp.training.step import BaseStep, Step
 
 SMALLEST_START_ERROR = 1e-6
@@ -99,7 +100,8 @@ class Trainer:
     def _visit(self, window: Window, bar: Progress, pause: Callable[[], None]) -> None:
         position, sampler, tiles = self.position, self._sampler, window.stop - window.start
         if self._finest is not None and position.step == 0:
-            self._finest.sweep(self.feed.store.part(*window), THOROUGH)
+            exact = matches(self.model.architecture.pyramids["grid"], self.feed.info.grid)  # after one sweep
+            self._finest.sweep(self.feed.store.part(*window), QUICK if exact else THOROUGH)
         if position.start_error is None:
             position.start_error = self._probe(window) if self.model.architecture.skip else 1.0
         self._step.start_error = position.start_error
