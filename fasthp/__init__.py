@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fasthp.field import Field, load_field
     from fasthp.models.grid_modules import EquirectGrid, HealpixGrid, get_interp_weights
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EquirectGrid",
     "Field",
