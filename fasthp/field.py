@@ -15,7 +15,7 @@ from fasthp.errors import InputError
 from fasthp.io.map_info import MapInfo, check_grid
 from fasthp.io.ordering import in_user_order
 from fasthp.io.outputs import check_output
-from fasthp.io.source import TILE, Series, Source, all_tiles
+from fasthp.io.source import TILE, Series, Source, all_tiles, tile_count
 from fasthp.kernels.operands import Directions
 from fasthp.models.coverage import known_between
 from fasthp.models.file import Contents, parse, read_model, serialise, write_model
@@ -167,7 +167,7 @@ class Field:
     def _render(self, grid: Grid, time: Any, fill_gaps: bool, device: torch.device) -> Tensor:
         own = np.array(self.info.times.values if self.info.times else None)
         times = own if time is None else np.asarray(self.times(time))
-        tiles, size = torch.arange(-(-grid.size // TILE), device=self.device), self.model.backend.batch_size
+        tiles, size = torch.arange(tile_count(grid.size), device=self.device), self.model.backend.batch_size
         values = torch.empty((len(self.info.columns), times.size, grid.size), dtype=self._dtype, device=device)
         for step, moment in enumerate(times.ravel().tolist()):
             for piece, out in zip(tiles.split(size // TILE), values[:, step].split(size, 1), strict=True):

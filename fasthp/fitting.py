@@ -15,7 +15,7 @@ from fasthp.evaluation.fit_scores import score_fields
 from fasthp.evaluation.summary import Summary
 from fasthp.field import Field
 from fasthp.io.map_info import MapInfo
-from fasthp.io.source import TILE, Source, require_values
+from fasthp.io.source import TILE, Source, require_values, tile_count
 from fasthp.models.architecture import Architecture
 from fasthp.models.coverage import Coverage, count_toggles
 from fasthp.models.file import Contents, bytes_beside_tensors
@@ -61,7 +61,7 @@ class _Fit:
         self.first = Stacked(self.trained_on) if design.architecture.timed else self.trained_on.at(0)
         plan = plan_memory(self.first, design, settings, options, ranks)
         self.job = Job(settings, options, design, plan, pairs, Completion())
-        step_size = -(-source.info.npix // TILE) * TILE
+        step_size = tile_count(source.info.npix) * TILE
         self.holdouts = [
             Holdout(settings.holdout, settings.seed, step * step_size) for step in range(source.info.steps)
         ]

@@ -46,7 +46,6 @@ def _render(arguments: argparse.Namespace) -> None:
 
     field = load_field(arguments.model, arguments.device)
     source = _rendering(field, like, arguments)
-    check_format(arguments.output, source.info)
     write_map(source, arguments.output, progress=True)
     size, steps = format_size(size_on_disk(arguments.output)), f", {source.info.steps} steps" * (source.info.steps > 1)
     print(f"wrote {arguments.output}: {source.info.grid}{steps}, {size} ({field.model.backend.name} back end)")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.map_info import MAX_NSIDE, MAX_SIDE, check_grid
-from fasthp.sphere.grids import Grid, Healpix, LatLon
+from fasthp.io.map_info import check_grid
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, Grid, Healpix, LatLon
 from fasthp.sphere.rings import is_power_of_two
 
 Window = Sequence[float]  # west, east, south and north, in degrees
@@ -76,7 +76,7 @@ def _resized(own: LatLon, rows: int, columns: int) -> LatLon:
 def _cut(own: Healpix | LatLon, west: float, east: float, south: float, north: float) -> LatLon:
     """Return the points of a latitude-longitude grid that lie in the window, or cells as large as HEALPix pixels."""
     if isinstance(own, Healpix):
-        side = math.degrees(math.sqrt(4 * math.pi / own.size))
+        side = math.degrees(own.spacing)
         rows, columns = (max(math.ceil(extent / side), 2) for extent in (north - south, east - west))
         return LatLon.cell_centred(rows, columns, (west, east, south, north))
     lats = tuple(lat for lat in own.lats if south - 1e-6 <= lat <= north + 1e-6)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from fasthp.codec.request import Request
 from fasthp.errors import InputError
 from fasthp.io.inputs import Fields, format_size, open_data
 from fasthp.io.outputs import check_output
-from fasthp.io.source import TILE, Series, Source
+from fasthp.io.source import TILE, Source, at_steps
 from fasthp.io.times import find_steps
 from fasthp.io.writers import check_format, write_map
 
@@ -93,5 +92,4 @@ def _open_steps(path: str | Path, time: Any) -> Source:
         raise InputError("no time is given: leave it out to get every step")
     for step in steps:
         whole.at(step)  # verifies its checksums, so that damage shows before the work starts
-    info = replace(whole.info, times=replace(times, values=tuple(times.values[step] for step in steps)))
-    return Series(info, whole.tiles, lambda place: whole.at(steps[place]))
+    return at_steps(whole, steps)

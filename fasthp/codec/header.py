@@ -8,7 +8,7 @@ from fasthp.codec.container import Container, whole_numbers
 from fasthp.codec.layout import cut
 from fasthp.errors import InputError
 from fasthp.io.map_info import Column, MapInfo
-from fasthp.io.source import TILE
+from fasthp.io.source import TILE, tile_count
 from fasthp.sphere.grids import Scattered
 
 MAX_VALUES = 1 << 36  # in all fields and steps
@@ -55,7 +55,7 @@ def count_streams(info: MapInfo, tiles: np.ndarray) -> int:
 
 
 def _parse_tiles(runs: Any, info: MapInfo) -> np.ndarray:
-    count = -(-info.npix // TILE)
+    count = tile_count(info.npix)
     lengths = whole_numbers(runs, count + 1)
     listed = lengths[1::2].sum()
     if lengths.sum() > count or not listed or not (info.partial or listed == count):

@@ -10,7 +10,7 @@ import numpy as np
 
 from fasthp.io.source import TILE, tile_pixels
 from fasthp.sphere.grids import Grid, Healpix, LatLon
-from fasthp.sphere.rings import healpix_rings
+from fasthp.sphere.rings import even_bits, healpix_rings
 
 Array = np.ndarray
 SIDE = 2048
@@ -76,14 +76,7 @@ def in_rows(width: int, pixels: Array) -> Position:
 def in_squares(side: int, pixels: Array) -> Position:
     """Undo the interleaving of bits of the NESTED ordering."""
     within = pixels & (side * side - 1)
-    return pixels // (side * side), _even_bits(within >> 1), _even_bits(within)
-
-
-def _even_bits(number: Array) -> Array:
-    number = number & 0x55555555
-    for shift, mask in ((1, 0x33333333), (2, 0x0F0F0F0F), (4, 0x00FF00FF), (8, 0x0000FFFF)):
-        number = (number | number >> shift) & mask
-    return number
+    return pixels // (side * side), even_bits(within >> 1), even_bits(within)
 
 
 def _in_strips(nside: int, pixels: Array) -> Position:

@@ -8,12 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from fasthp.errors import InputError, require_integer
-from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, Grid, Healpix, LatLon, Scattered
 from fasthp.sphere.rings import is_power_of_two
 
-MAX_NSIDE = 8192
 MAX_PIXELS = 1 << 30  # of one map
-MAX_SIDE = 65_535  # rows or columns of a latitude-longitude grid
 MAX_POINTS = 50_000_000
 MAX_STEPS = 1_000_000
 MAX_COLUMNS = 998  # FITS has room for 999, and one may be the pixel index

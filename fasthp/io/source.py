@@ -5,7 +5,8 @@ Tile `t` holds the pixels from `t * TILE`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,9 +18,14 @@ BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
 UNSEEN = -1.6375e30  # HEALPix's mark for a missing pixel
 
 
+def tile_count(npix: int) -> int:
+    """Return how many tiles hold the first `npix` pixels."""
+    return -(-npix // TILE)
+
+
 def all_tiles(npix: int) -> np.ndarray:
     """Return the `tiles` of a full-sky map."""
-    return np.arange(-(-npix // TILE), dtype=np.int64)
+    return np.arange(tile_count(npix), dtype=np.int64)
 
 
 def tile_pixels(tiles: np.ndarray) -> np.ndarray:
@@ -103,6 +109,15 @@ class Series(Source):
         raise TypeError("a series is read a step at a time, through `at`")
 
 
+def at_steps(source: Source, steps: Sequence[int]) -> Source:
+    """Return the series of the chosen steps. A map with no times stays as it is."""
+    times = source.info.times
+    if times is None:
+        return source
+    info = replace(source.info, times=replace(times, values=tuple(times.values[step] for step in steps)))
+    return Series(info, source.tiles, lambda place: source.at(steps[place]))
+
+
 class HeldMap(Source):
     """Values [columns, pixels] in storage order, finite or NaN, that are in memory."""
 
@@ -118,7 +133,7 @@ class HeldMap(Source):
 
 def read_whole(source: Source) -> np.ndarray:
     """Return every pixel of one map in storage order, [columns, npix], NaN where missing."""
-    whole = np.full((len(source.info.columns), -(-source.info.npix // TILE), TILE), np.nan, source.info.read_dtype)
+    whole = np.full((len(source.info.columns), tile_count(source.info.npix), TILE), np.nan, source.info.read_dtype)
     for start, stop in source.blocks():
         whole[:, source.tiles[start:stop]] = source.read(start, stop)
     return whole.reshape(len(whole), -1)[:, : source.info.npix]

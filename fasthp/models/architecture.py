@@ -5,11 +5,12 @@ from typing import Any
 
 from fasthp.errors import require_choice, require_integer
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS, MAX_WIDTH, Network
+from fasthp.sphere.grids import MAX_NSIDE
 from fasthp.sphere.levels import EquirectLevels, Frame, HealpixLevels, Levels, keep_finest, nside_ladder
 from fasthp.sphere.rings import Region, is_power_of_two
 
 MAX_DEPTH = 16
-PRECISIONS = {"float32": 4, "float16": 2, "int8": 1}  # bytes a value of a grid
+PRECISIONS = ("float32", "float16", "int8")  # of a stored grid, from the largest to the smallest
 
 Shapes = dict[str, tuple[int, ...]]  # of a model's tensors, by name
 
@@ -102,5 +103,5 @@ def levels_from_json(record: dict[str, Any]) -> Levels:
     region = None if record["region"] is None else Region(*record["region"])
     if "nsides" in record:
         return HealpixLevels(tuple(record["nsides"]), region)
-    require_choice("Nside", record["nside"], nside_ladder(8192))
+    require_choice("Nside", record["nside"], nside_ladder(MAX_NSIDE))
     return keep_finest(HealpixLevels(nside_ladder(record["nside"]), region), record["levels"])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fasthp.io.map_info import MapInfo
-from fasthp.io.source import TILE, Source, all_tiles
+from fasthp.io.source import TILE, Source, all_tiles, tile_count
 from fasthp.ops.places import Places, Where, directions, select
 from fasthp.sphere.grids import Healpix, LatLon, same_pixels
 from fasthp.sphere.pixels import containing
@@ -63,7 +63,7 @@ class Coverage:
         """Split the first `columns` into the steps of a series that was read as one long map, each in whole tiles."""
         info, size = (
             replace(self.info, columns=self.info.columns[:columns], times=None),
-            -(-self.info.npix // TILE) * TILE,
+            tile_count(self.info.npix) * TILE,
         )
         bounds = range(0, self.info.steps * size, size)
         parts = (

@@ -103,7 +103,7 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
     """Undo `serialise`. Nothing large is made before the tensors are known to be as large."""
     info, shape = MapInfo.from_json(record["map"]), _architecture(record["model"], record["architecture"])
     precision, times = record.get("precision", "float32"), [float(time) for time in record.get("times", ())]
-    require_choice("precision", precision, tuple(PRECISIONS))
+    require_choice("precision", precision, PRECISIONS)
     pairs = _pairs(record.get("pairs", ()), len(info.columns))
     count = 1 if shape.timed else max(len(times), 1)
     if len(times) == 1 or (shape.timed and not times) or (times and info.times is None):

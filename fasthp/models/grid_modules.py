@@ -7,16 +7,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.map_info import MAX_NSIDE, check_nside
+from fasthp.io.map_info import check_nside
 from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
 from fasthp.models.model import INITIAL_SPREAD
 from fasthp.ops.autograd import interpolate
 from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.directions import as_angles, check_colatitude
 from fasthp.ops.pyramid import Pyramid
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE
 from fasthp.sphere.healpix import ring2nest
 from fasthp.sphere.levels import (
-    MAX_SIDE,
     EquirectLevels,
     HealpixLevels,
     Levels,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fasthp.io.source import TILE
+from fasthp.io.source import TILE, tile_count
 from fasthp.models.model import Model
 from fasthp.ops.places import Places, Where
 from fasthp.ops.pyramid import pyramid_of
@@ -32,6 +32,6 @@ def set_cell_values(model: Model, values: Tensor, current: Tensor) -> None:
 
 def _run_of_cells(levels: Levels, start: int, stop: int, device: torch.device) -> Where:
     if isinstance(levels, HealpixLevels) and levels.region is None:
-        tiles = torch.arange(start // TILE, -(-stop // TILE), device=device)
+        tiles = torch.arange(start // TILE, tile_count(stop), device=device)
         return Places(Healpix(levels.nsides[-1]), tiles, TILE, ring_order=True)
     return pyramid_of(levels, device).centres(-1, torch.arange(start, stop, device=device))

@@ -22,12 +22,12 @@ STEPS = 150
 class Subdivision:
     def __init__(self, coarse: Levels, fine: Levels, device: torch.device) -> None:
         """Both have one grid. A fine cell that lies in no coarse one gets a parent of its own."""
-        self._smoother, self._coarse_cells = Smoother(fine.rings[0], device), coarse.rings[0].cells
+        self._smoother, coarse_cells = Smoother(fine.rings[0], device), coarse.rings[0].cells
         runs = torch.arange(fine.rings[0].cells, device=device).split(backend_for(device).batch_size)
         self._parents = torch.cat([_parents(coarse, *pyramid_of(fine, device).centres(0, cells)) for cells in runs])
         orphans = (self._parents < 0).nonzero()[:, 0]
-        self._parents[orphans] = self._coarse_cells + torch.arange(len(orphans), device=device, dtype=torch.int32)
-        self._children = torch.bincount(self._parents, minlength=self._coarse_cells).clamp_(min=1).float()
+        self._parents[orphans] = coarse_cells + torch.arange(len(orphans), device=device, dtype=torch.int32)
+        self._children = torch.bincount(self._parents, minlength=coarse_cells).clamp_(min=1).float()
         self._factor = float(self._children.max())
 
     def solve(self, start: Tensor, means: Tensor, prior: Prior, floor: float) -> Tensor:

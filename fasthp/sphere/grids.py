@@ -9,6 +9,8 @@ import numpy as np
 from fasthp.sphere.rings import is_power_of_two
 
 Angles = tuple[np.ndarray, np.ndarray]  # colatitude and longitude in radians
+MAX_NSIDE = 8192
+MAX_SIDE = 65_535  # rows or columns of a latitude-longitude grid, be it a map's or a level's
 SLACK = 0.01  # of a step: coordinates are often stored in float32
 
 
@@ -24,6 +26,11 @@ class Healpix:
     @property
     def size(self) -> int:
         return 12 * self.nside**2
+
+    @property
+    def spacing(self) -> float:
+        """The side in radians of a square with a pixel's area."""
+        return math.sqrt(4 * math.pi / self.size)
 
     @property
     def stored_nest(self) -> bool:

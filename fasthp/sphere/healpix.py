@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fasthp.sphere.rings import healpix_rings
+from fasthp.sphere.rings import even_bits, healpix_rings
 
 
 def ang2pix(nside: int, theta: Tensor, phi: Tensor, *, nest: bool) -> Tensor:
@@ -35,7 +35,7 @@ def ring2nest(nside: int, pixels: Tensor) -> Tensor:
 def nested_to_ring(nside: int, pixels: Tensor) -> tuple[Tensor, Tensor]:
     """Return each NESTED pixel's ring, from 0, and its longitude in half cells of that ring."""
     face, inside = pixels // nside**2, pixels % nside**2
-    x, y = _even_bits(inside), _even_bits(inside >> 1)
+    x, y = even_bits(inside), even_bits(inside >> 1)
     ring = (face // 4 + 2) * nside - x - y - 1
     quarter = torch.minimum(ring, 4 * nside - ring).clamp_(max=nside)
     return ring - 1, ((2 * (face % 4) + (face // 4 != 1)) * quarter + x - y) % (8 * quarter)
@@ -71,12 +71,4 @@ def _spread_bits(value: Tensor) -> Tensor:
     """Move bit i of a 16-bit number to bit 2i."""
     for shift, mask in ((8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
         value = (value | (value << shift)) & mask
-    return value
-
-
-def _even_bits(value: Tensor) -> Tensor:
-    """Undo `_spread_bits`."""
-    value = value & 0x55555555
-    for shift, mask in ((1, 0x33333333), (2, 0x0F0F0F0F), (4, 0x00FF00FF), (8, 0xFFFF)):
-        value = (value | (value >> shift)) & mask
     return value

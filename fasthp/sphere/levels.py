@@ -10,11 +10,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fasthp.errors import InputError, require_integer
-from fasthp.sphere.grids import LatLon
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, LatLon
 from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window
 
-MAX_NSIDE = 8192
-MAX_SIDE = 65_535  # rings of a level, or cells on a ring
 MAX_LEVELS = 40
 BASE_ROWS = 17  # of the coarsest equirectangular level: 16 steps from pole to pole
 MARGIN = 4  # rows and columns kept on each side of a regional grid

@@ -1,9 +1,14 @@
 """Grids as tables of iso-latitude rings."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Integers = TypeVar("Integers", np.ndarray, "Tensor")
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,14 @@ MARGIN = 3  # cells and rings kept around a region, so that its stencils are who
 
 def is_power_of_two(number: int) -> bool:
     return number > 0 and number & (number - 1) == 0
+
+
+def even_bits(value: Integers) -> Integers:
+    """Move bit 2i of a 32-bit number to bit i: one coordinate of a NESTED pixel within its face."""
+    value = value & 0x55555555
+    for shift, mask in ((1, 0x33333333), (2, 0x0F0F0F0F), (4, 0x00FF00FF), (8, 0xFFFF)):
+        value = (value | (value >> shift)) & mask
+    return value
 
 
 def healpix_rings(nside: int) -> Rings:

@@ -14,7 +14,8 @@ from fasthp.models.architecture import PRECISIONS, Architecture
 from fasthp.models.network_architecture import ENCODINGS, AnyArchitecture, NetworkArchitecture
 from fasthp.models.precision import stored_bytes
 from fasthp.smoothing.motion import motion_level
-from fasthp.sphere.levels import MAX_SIDE, EquirectLevels, Levels, keep_finest, one_level_of
+from fasthp.sphere.grids import MAX_SIDE
+from fasthp.sphere.levels import EquirectLevels, Levels, keep_finest, one_level_of
 from fasthp.training.resolution import finest_level, matches, pyramid_above, spacing
 from fasthp.training.settings import GRID_MODELS, FitSettings
 

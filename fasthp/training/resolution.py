@@ -6,10 +6,8 @@ import numpy as np
 
 from fasthp.errors import InputError, require_integer
 from fasthp.io.source import Source
-from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, Grid, Healpix, LatLon, Scattered
 from fasthp.sphere.levels import (
-    MAX_NSIDE,
-    MAX_SIDE,
     EquirectLevels,
     HealpixLevels,
     Levels,
@@ -71,7 +69,7 @@ def matches(levels: Levels, grid: Grid) -> bool:
 def spacing(grid: Grid) -> float:
     """Return the distance between neighbouring pixels in radians, or for points that between the cells they need."""
     if isinstance(grid, Healpix):
-        return math.sqrt(4 * math.pi / grid.size)
+        return grid.spacing
     if isinstance(grid, LatLon):
         return min(float(np.median(np.diff(grid.theta))), math.radians(grid.step))
     return math.sqrt(4 * math.pi / _point_cells(grid))

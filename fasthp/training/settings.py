@@ -67,7 +67,7 @@ class FitSettings:
         for name, value in vars(self).items():
             if isinstance(value, np.generic):  # JSON, and so the model file, takes only Python's own numbers
                 object.__setattr__(self, name, value.item())
-        for name, choices in ("model", MODELS), ("preset", tuple(PRESETS)), ("precision", tuple(PRECISIONS)):
+        for name, choices in ("model", MODELS), ("preset", tuple(PRESETS)), ("precision", PRECISIONS):
             if getattr(self, name) is not None:
                 require_choice(name, getattr(self, name), choices)
         if not isinstance(self.holdout, Real) or not 0 <= self.holdout < 1:

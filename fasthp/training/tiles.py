@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fasthp.io.source import TILE
+from fasthp.io.source import TILE, tile_count
 from fasthp.ops.backend import backend_for
 from fasthp.ops.places import Places
 from fasthp.sphere.grids import Grid
@@ -42,6 +42,6 @@ class Tiles(NamedTuple):
         """Describe tiles of `size` pixels."""
         if self.times is None:
             return Batch(Places(self.grid, ids, size, stride), None, values)
-        in_a_step = -(-self.grid.size // TILE) * TILE // size
+        in_a_step = tile_count(self.grid.size) * TILE // size
         time = self.times[ids // in_a_step, None].expand(-1, size).flatten()
         return Batch(Places(self.grid, ids % in_a_step, size, stride), time, values)

@@ -9,7 +9,7 @@ import torch
 
 from fasthp.errors import InputError
 from fasthp.io.map_info import Column
-from fasthp.io.source import TILE, Series, Source
+from fasthp.io.source import TILE, Series, Source, tile_count
 from fasthp.kernels.operands import MAX_OUTPUTS
 from fasthp.models.pairs import Pair, embed, find_pairs
 from fasthp.ops.places import Places, directions
@@ -21,7 +21,7 @@ class Stacked(Source):
 
     def __init__(self, series: Source) -> None:
         self.info, self._count, self._at = series.info, len(series.tiles), lru_cache(maxsize=16)(series.at)
-        in_a_step = -(-self.info.npix // TILE)
+        in_a_step = tile_count(self.info.npix)
         if in_a_step * TILE * self.info.steps >= 2**31:
             raise InputError("a model that takes the time as an input is limited to 2^31 values a field")
         self.tiles = (in_a_step * np.arange(self.info.steps)[:, None] + series.tiles).ravel()
@@ -84,5 +84,5 @@ class _Embedded(Source):
 
     def _row(self, row: int, grid: LatLon) -> torch.Tensor:
         first, skipped = divmod(row * grid.count, TILE)
-        values = self._source.read(first, -(-(row + 1) * grid.count // TILE))
+        values = self._source.read(first, tile_count((row + 1) * grid.count))
         return torch.from_numpy(values).flatten(1)[:, skipped : skipped + grid.count].double()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fasthp.field import Field
 from fasthp.io.choices import find_column, list_columns
 from fasthp.io.map_info import MapInfo, Times
 from fasthp.io.masks import check_same_frame
-from fasthp.io.source import Series, Source
+from fasthp.io.source import Source, at_steps
 from fasthp.io.times import convert_times, describe_times, find_steps
 from fasthp.sphere.grids import same_pixels
 
@@ -54,7 +54,7 @@ def pair_up(truth: Source, held: Field | Source, *, fill_gaps: bool) -> Pair:
         notes.append(
             f"the result has {len(steps):,} of the input's {truth.info.steps:,} steps: only those are compared"
         )
-    return Pair(_at_steps(truth, list(steps)), _at_steps(held, list(steps.values())), columns, notes)
+    return Pair(at_steps(truth, list(steps)), at_steps(held, list(steps.values())), columns, notes)
 
 
 def _columns(truth: MapInfo, held: MapInfo) -> list[int]:
@@ -110,11 +110,3 @@ def _shared_steps(wanted: np.ndarray, times: Times) -> dict[int, int]:
     if not steps:
         raise InputError(f"the input has none of the result's times, which are {describe_times(times)}")
     return steps
-
-
-def _at_steps(source: Source, steps: list[int]) -> Source:
-    times = source.info.times
-    if times is None:
-        return source
-    info = replace(source.info, times=replace(times, values=tuple(times.values[step] for step in steps)))
-    return Series(info, source.tiles, lambda place: source.at(steps[place]))

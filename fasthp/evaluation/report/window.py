@@ -49,7 +49,7 @@ def find_window(source: Source) -> Window:
         west, pixel = (grid.west - grid.step / 2 + 180) % 360 - 180, max(grid.step, (north - south) / len(grid.lats))
         window = Window(pixel, west, west + min(grid.step * grid.count, 360), south, north)
     elif isinstance(grid, Healpix):
-        window = Window(math.degrees(math.sqrt(4 * math.pi / grid.size)))
+        window = Window(math.degrees(grid.spacing))
         if source.info.partial:
             window = _around((grid.centres(pixels) for pixels, _ in pieces(source) if pixels.size), window.pixel)
     else:
