@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fasthp.errors import InputError
+from fasthp.errors import InputError, Stopped
 
 if TYPE_CHECKING:
-    from fasthp.api import fit_field
-    from fasthp.codec.api import compress_map, decompress_map
-    from fasthp.evaluation.report.writing import write_report
+    from fasthp.codec.maps import compress_map, decompress_map
     from fasthp.field import Field, load_field
+    from fasthp.fitting.fit import fit_field
     from fasthp.models.grid_modules import EquirectGrid, HealpixGrid, get_interp_weights
+    from fasthp.report.writing import write_report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Field",
     "HealpixGrid",
     "InputError",
+    "Stopped",
     "compress_map",
     "decompress_map",
     "fit_field",
@@ -28,10 +29,10 @@ __all__ = [
 
 # Imported on first use, so that a command's --help does not wait for torch.
 _HOMES = {
-    "fit_field": "api",
-    "compress_map": "codec.api",
-    "decompress_map": "codec.api",
-    "write_report": "evaluation.report.writing",
+    "fit_field": "fitting.fit",
+    "compress_map": "codec.maps",
+    "decompress_map": "codec.maps",
+    "write_report": "report.writing",
     "Field": "field",
     "load_field": "field",
     "EquirectGrid": "models.grid_modules",

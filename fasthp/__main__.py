@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fasthp import __version__
-from fasthp.cli import Parser
+from fasthp.cli.parser import Parser
 
 COMMANDS = {
     "fit": "fit a field to a map",
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=COMMANDS, help="; ".join(f"{name}: {job}" for name, job in COMMANDS.items()))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `fasthp COMMAND --help`")
     chosen = parser.parse_args(argv)
-    import_module(f"fasthp.{chosen.command}").main(chosen.arguments)
+    import_module(f"fasthp.cli.{chosen.command}").main(chosen.arguments)
 
 
 if __name__ == "__main__":

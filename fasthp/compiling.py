@@ -1,13 +1,34 @@
-"""Numba functions whose cached code is never older than any source that went into it."""
+"""Numba functions whose code is cached in the user's cache folder, and is never older than any of its sources."""
 
 import hashlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import caching
 
 Decorator = Callable[[Callable[..., Any]], Any]
+
+
+class _UsersCacheImpl(caching.CompileResultCacheImpl):
+    # Never beside the source: pip leaves such files behind, and their folder then hides the next install.
+    _locator_classes = (caching.UserProvidedCacheLocator, caching.UserWideCacheLocator)
+
+
+class _UsersCache(caching.FunctionCache):
+    """A cache only saves time, so one that is full or unreadable is passed over."""
+
+    _impl_class = _UsersCacheImpl
+
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
 
 
 def digest_of(sources: Iterable[Path]) -> str:
@@ -19,6 +40,9 @@ def cached_jit(digest: str, **options: Any) -> Decorator:
 
     def decorate(function: Callable[..., Any]) -> Any:
         function.__qualname__ += f"_{digest}"
-        return numba.njit(cache=True, error_model="numpy", **options)(function)
+        compiled = numba.njit(error_model="numpy", **options)(function)
+        with suppress(RuntimeError):  # no folder can be written
+            compiled._cache = _UsersCache(function)
+        return compiled
 
     return decorate

@@ -12,33 +12,31 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.io.map_info import MapInfo, check_grid
-from fasthp.io.ordering import in_user_order
-from fasthp.io.outputs import check_output
-from fasthp.io.source import TILE, Series, Source, all_tiles, tile_count
+from fasthp.io.cf.output_axes import in_user_order
+from fasthp.io.files import check_output
+from fasthp.io.source import MapInfo, Series, Source, all_tiles, check_grid
+from fasthp.io.targets import Window, target_grid
 from fasthp.kernels.operands import Directions
 from fasthp.models.coverage import known_between
 from fasthp.models.file import Contents, parse, read_model, serialise, write_model
 from fasthp.models.predictor import Time
 from fasthp.ops.backend import resolve_device
-from fasthp.ops.directions import as_angles, check_colatitude
-from fasthp.ops.places import Places, Where
-from fasthp.sphere.grids import Grid, Healpix, same_pixels
-from fasthp.targets import Window, target_grid
+from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
+from fasthp.sphere.grids import TILE, Grid, Healpix, same_pixels, tile_count
+from fasthp.summary import Summary
 
 if TYPE_CHECKING:
     import xarray
 
-    from fasthp.evaluation.summary import Summary
 
-Coordinate = ArrayLike | Tensor | None
+AngleLike = ArrayLike | Tensor | None
 
 
 class Field:
     """Made by `fit_field` and `load_field`. With several columns, every result has a leading axis for them."""
 
     def __init__(self, contents: Contents) -> None:
-        self.contents, self.training, self.model = contents, contents.training, contents.predictor.keys[0].model
+        self.contents, self.training, self.model = contents, contents.training, contents.predictor.keyframes[0].model
         self.summary: Summary | None = None  # the errors and speed, straight after a fit
         self._coverages = [coverage.to(self.device) for coverage in contents.coverages]
         self._has_gaps = not all(coverage.complete for coverage in self._coverages)
@@ -69,10 +67,10 @@ class Field:
     def sample(
         self,
         *,
-        lon: Coordinate = None,
-        lat: Coordinate = None,
-        theta: Coordinate = None,
-        phi: Coordinate = None,
+        lon: AngleLike = None,
+        lat: AngleLike = None,
+        theta: AngleLike = None,
+        phi: AngleLike = None,
         time: Any = None,
         fill_gaps: bool = False,
     ) -> Any:
@@ -90,7 +88,7 @@ class Field:
             coordinates = [*torch.broadcast_tensors(*coordinates, as_angles(self.times(time), coordinates[0], home)[0])]
         elif self.info.steps > 1:
             raise InputError(f"this field is a series of {self.info.steps} steps: say when, with time=")
-        pieces = zip(*(array.flatten().split(self.model.backend.batch_size) for array in coordinates), strict=True)
+        pieces = zip(*(array.flatten().split(self.model.batch_size) for array in coordinates), strict=True)
         values = torch.cat([self._at_directions(piece, fill_gaps).to(home) for piece in pieces], 1)
         values = values.view(len(values), *coordinates[0].shape).squeeze(0)
         return values.numpy()[()] if given is None else values
@@ -114,27 +112,20 @@ class Field:
         self, nside: int | None = None, *, nest: bool | None = None, time: Any = None, fill_gaps: bool = False
     ) -> Tensor:
         """As `render`, into a tensor on the field's device. A latitude-longitude map starts in the north-west."""
-        grid = target_grid(self.info.grid, nside, nest, None, None)
+        grid = target_grid(self.info.grid, nside, nest)
         values = self._render(grid, time, fill_gaps, self.device)
         return values if isinstance(grid, Healpix) else values.unflatten(-1, grid.shape)
 
     def as_source(
-        self,
-        nside: int | None = None,
-        *,
-        nest: bool | None = None,
-        shape: Sequence[int] | None = None,
-        window: Window | None = None,
-        time: Any = None,
-        fill_gaps: bool = False,
+        self, nside: int | None = None, *, time: Any = None, fill_gaps: bool = False, **target: Any
     ) -> Source:
         """As `render`, as a map that is rendered piece by piece as it is read."""
-        grid = target_grid(self.info.grid, nside, nest, shape, window)
+        grid = target_grid(self.info.grid, nside, **target)
         return self.on(grid, None if time is None else np.unique(self.times(time)), fill_gaps=fill_gaps)
 
     def to_xarray(self, nside: int | None = None, **options: Any) -> "xarray.Dataset":
         """As `render`, with coordinates and the input's attributes."""
-        from fasthp.io.xarray_writer import to_dataset
+        from fasthp.io.cf.xarray_writer import to_dataset
 
         return to_dataset(self.as_source(nside, **options))
 
@@ -167,12 +158,12 @@ class Field:
     def _render(self, grid: Grid, time: Any, fill_gaps: bool, device: torch.device) -> Tensor:
         own = np.array(self.info.times.values if self.info.times else None)
         times = own if time is None else np.asarray(self.times(time))
-        tiles, size = torch.arange(tile_count(grid.size), device=self.device), self.model.backend.batch_size
+        tiles, size = torch.arange(tile_count(grid.size), device=self.device), self.model.batch_size
         values = torch.empty((len(self.info.columns), times.size, grid.size), dtype=self._dtype, device=device)
         for step, moment in enumerate(times.ravel().tolist()):
             for piece, out in zip(tiles.split(size // TILE), values[:, step].split(size, 1), strict=True):
-                places = Places(grid, piece, TILE, ring_order=isinstance(grid, Healpix) and not grid.nest)
-                out.copy_(self._at(places, moment, fill_gaps)[:, : out.shape[1]])
+                pixels = Pixels(grid, piece, TILE, ring_order=isinstance(grid, Healpix) and not grid.nest)
+                out.copy_(self._at(pixels, moment, fill_gaps)[:, : out.shape[1]])
         return values.view(len(values), *times.shape, grid.size).squeeze(0)
 
     def _at_directions(self, coordinates: Sequence[Tensor], fill_gaps: bool) -> Tensor:
@@ -181,15 +172,15 @@ class Field:
         theta, phi, *time = (coordinate.where(finite, 0.0) for coordinate in coordinates)
         return self._at(Directions(theta, phi), time[0] if time else None, fill_gaps).where(finite, math.nan)
 
-    def _at(self, where: Where, time: Time, fill_gaps: bool) -> Tensor:
+    def _at(self, points: Points, time: Time, fill_gaps: bool) -> Tensor:
         # An upsampled model gives its own map back as it came, which for HEALPix is as means.
-        own_grid = isinstance(where, Places) and same_pixels(where.grid, self.info.grid)
-        values = self.contents.predictor.values(where, time, detail=not own_grid).to(self._dtype)
+        own_grid = isinstance(points, Pixels) and same_pixels(points.grid, self.info.grid)
+        values = self.contents.predictor.values(points, time, detail=not own_grid).to(self._dtype)
         if fill_gaps or not (self._has_gaps or self.info.times):
             return values
         if self.info.times is None or time is None:
-            return values.where(self._coverages[0].at(where), math.nan)
-        return values.where(known_between(self._coverages, self.info.times.values, where, time), math.nan)
+            return values.where(self._coverages[0].at(points), math.nan)
+        return values.where(known_between(self._coverages, self.info.times.values, points, time), math.nan)
 
 
 class _Rendering(Source):
@@ -197,8 +188,8 @@ class _Rendering(Source):
         self.info, self.tiles, self._field, self._time, self._fill_gaps = info, tiles, field, time, fill_gaps
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        places = Places(self.info.grid, torch.tensor(self.tiles[start:stop], device=self._field.device), TILE)
-        values = self._field._at(places, self._time, self._fill_gaps).cpu().numpy()
+        pixels = Pixels(self.info.grid, torch.tensor(self.tiles[start:stop], device=self._field.device), TILE)
+        values = self._field._at(pixels, self._time, self._fill_gaps).cpu().numpy()
         values = values.reshape(len(values), -1, TILE)
         values[:, -1, self.info.npix - self.tiles[stop - 1] * TILE :] = np.nan
         return values
@@ -210,7 +201,7 @@ def load_field(path: str | Path, device: str | torch.device | None = None) -> Fi
 
 
 def _directions(
-    lon: Coordinate, lat: Coordinate, theta: Coordinate, phi: Coordinate, device: torch.device
+    lon: AngleLike, lat: AngleLike, theta: AngleLike, phi: AngleLike, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     if lon is not None and lat is not None and theta is None and phi is None:
         lon, lat = as_angles(lon, lat, device)

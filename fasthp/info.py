@@ -1,29 +1,6 @@
-"""Describe a map, a model or a compressed file."""
+"""`python -m fasthp.info`."""
 
-import argparse
-from collections.abc import Sequence
-
-from fasthp.cli import Parser
-from fasthp.models.signature import is_model
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser("info", __doc__)
-    parser.add_argument("file", metavar="FILE", help="any input, a model or an .fhz file")
-    parser.run(_info, argv)
-
-
-def _info(arguments: argparse.Namespace) -> None:
-    from fasthp.codec.reader import is_compressed
-
-    if is_model(arguments.file):
-        from fasthp.models.description import describe
-    elif is_compressed(arguments.file):
-        from fasthp.codec.reader import describe
-    else:
-        from fasthp.io.inputs import describe
-    print(*describe(arguments.file), sep="\n")
-
+from fasthp.cli.info import main
 
 if __name__ == "__main__":
     main()

@@ -13,21 +13,21 @@ SECONDS_BETWEEN_LINES = 10.0
 class Progress:
     """Counts pixels done out of `total`, or out of an unknown number if that is None."""
 
-    def __init__(self, task: str, total: int | None, *, shown: bool) -> None:
+    def __init__(self, task: str, total: int | None, *, shown: bool, unit: str = "px") -> None:
         on_terminal = sys.stderr.isatty()
-        self._task, self._total, self._done = task, total, 0
+        self._task, self._total, self.done = task, total, 0
         self._logged = shown and not on_terminal
         self._last_line = time.monotonic()
         self._bar = (
-            tqdm(desc=task, total=total, unit="px", unit_scale=True, leave=False) if shown and on_terminal else None
+            tqdm(desc=task, total=total, unit=unit, unit_scale=True, leave=False) if shown and on_terminal else None
         )
 
     def advance(self, pixels: int) -> None:
-        self._done += pixels
+        self.done += pixels
         if self._bar is not None:
             self._bar.update(pixels)
         elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
-            self.note(f"{self._done / self._total:.0%}" if self._total else f"{self._done:,} pixels")
+            self.note(f"{self.done / self._total:.0%}" if self._total else f"{self.done:,} pixels")
 
     def note(self, text: str) -> None:
         """Show how the work is going."""

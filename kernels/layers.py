@@ -19,8 +19,8 @@ def padded(size: int) -> int:
 def loss_arguments(loss: Loss | None) -> dict[str, Any]:
     """Return the arguments of a kernel that calls `loss_gradient` where it has targets."""
     if loss is None:
-        return {"targets": None, "sample_weights": None, "scale": 1.0, "GROUP": 1}
-    return {"targets": loss.targets, "sample_weights": loss.weights, "scale": loss.scale, "GROUP": loss.group}
+        return {"targets": None, "sample_weights": None, "scale": 1.0}
+    return {"targets": loss.targets, "sample_weights": loss.weights, "scale": loss.scale}
 
 
 @triton.jit
@@ -98,20 +98,11 @@ def saturate(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def group_mean(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    if GROUP > 1:
-        groups = tl.reshape(values, (values.shape[0] // GROUP, GROUP, values.shape[1]))
-        means = tl.sum(groups, 1, keep_dims=True) / GROUP
-        values = tl.reshape(tl.broadcast_to(means, groups.shape), values.shape)
-    return values
-
-
-@triton.jit
 def loss_gradient(
-    errors: tl.tensor, weights: tl.tensor, scale: tl.tensor, sample: tl.tensor, n: tl.tensor, GROUP: tl.constexpr
+    errors: tl.tensor, weights: tl.tensor, scale: tl.tensor, sample: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
-    """Return the gradient of `operands.Loss` in the outputs: scale * mean weight * mean error, by group."""
-    gradient = scale * group_mean(errors, GROUP)
+    """Return the gradient of `operands.Loss` in the outputs: scale * weight * error."""
+    gradient = scale * errors
     if weights is not None:
-        gradient *= group_mean(tl.load(weights + sample, mask=sample < n, other=0.0)[:, None], GROUP)
+        gradient *= tl.load(weights + sample, mask=sample < n, other=0.0)[:, None]
     return tl.where((gradient == gradient) & (sample < n)[:, None], gradient, 0.0)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fasthp.kernels import operands, tuning
-from fasthp.kernels.operands import Directions, Points, Stencils
+from fasthp.kernels.operands import Directions, Samples, Stencils
 from fasthp.kernels.stencil import DIRECTIONS, UNSPECIALIZED, VALUE, geometry_arguments, locate, stencil
 
 
@@ -17,8 +17,8 @@ def lookup_kernel(
     sums: tl.tensor,
     entries: tl.tensor,
     edges: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    tiles_or_theta: tl.tensor,
+    rings_or_phi: tl.tensor,
     n: tl.tensor,
     levels: tl.tensor,
     bands: tl.tensor,
@@ -35,7 +35,7 @@ def lookup_kernel(
 ) -> None:
     sample = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     band, position, longitude = locate(
-        tl.minimum(sample, n - 1), first, second, edges, bands, tile_bits, ring_count, nested_order, KIND
+        tl.minimum(sample, n - 1), tiles_or_theta, rings_or_phi, edges, bands, tile_bits, ring_count, nested_order, KIND
     )
     feature = tl.arange(0, PADDED)[None, :]
     live = (sample < n)[:, None]
@@ -59,7 +59,7 @@ def lookup_kernel(
 def lookup(
     table: Tensor,
     stencils: Stencils,
-    points: Points,
+    samples: Samples,
     features: Tensor | None,
     sums: Tensor | None = None,
     mode: int = operands.VALUE,
@@ -69,11 +69,11 @@ def lookup(
     `sums` [C, n] gets each of the first C features, summed over the levels in float32.
     """
     launch = tuning.launches(table.device)["lookup"]
-    lookup_kernel[(triton.cdiv(points.size, launch.block),)](
+    lookup_kernel[(triton.cdiv(samples.size, launch.block),)](
         table,
         features,
         sums,
-        **geometry_arguments(stencils, points),
+        **geometry_arguments(stencils, samples),
         MODE=mode,
         FEATURES=table.shape[1],
         PADDED=triton.next_power_of_2(table.shape[1]),
@@ -102,12 +102,12 @@ def corners_kernel(
         tl.store(out_weights + corner * n.to(tl.int64) + sample, weights[corner], mask=sample < n)
 
 
-def corners(stencils: Stencils, points: Directions) -> tuple[Tensor, Tensor]:
+def corners(stencils: Stencils, samples: Directions) -> tuple[Tensor, Tensor]:
     """Return the rows (int64) and weights (float32) of the first level, each [4, n]."""
-    n, launch = points.size, tuning.launches(points.theta.device)["lookup"]
-    rows = points.theta.new_empty((4, n), dtype=torch.int64)
-    weights = points.theta.new_empty((4, n), dtype=torch.float32)
+    n, launch = samples.size, tuning.launches(samples.theta.device)["lookup"]
+    rows = samples.theta.new_empty((4, n), dtype=torch.int64)
+    weights = samples.theta.new_empty((4, n), dtype=torch.float32)
     corners_kernel[(triton.cdiv(n, launch.block),)](
-        rows, weights, stencils.entries, stencils.edges, *points, n, stencils.entries.shape[1], **launch.options()
+        rows, weights, stencils.entries, stencils.edges, *samples, n, stencils.entries.shape[1], **launch.options()
     )
     return rows, weights

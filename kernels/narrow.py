@@ -59,7 +59,6 @@ def narrow_kernel(
     OUTPUTS: tl.constexpr,
     INPUT_LANES: tl.constexpr,
     LANES: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the outputs to `out` or, given targets, their gradients and all the others."""
@@ -87,7 +86,7 @@ def narrow_kernel(
         if targets is None:
             store_outputs(out, sample, n, y, OUTPUTS)
         else:
-            dy = loss_gradient(y - wanted, sample_weights, scale, sample, n, GROUP)
+            dy = loss_gradient(y - wanted, sample_weights, scale, sample, n)
             store_outputs(out, sample, n, dy, OUTPUTS)
             db3 += dy
             d3 = saturate(dy)

@@ -41,7 +41,7 @@ class Stencils(NamedTuple):
         return self._replace(entries=self.entries[start:stop], level_cells=self.level_cells[start:stop])
 
 
-class Pixels(NamedTuple):
+class RingPixels(NamedTuple):
     """The centres of the pixels `tiles[i] * tile_size + j` of a map."""
 
     tiles: Tensor  # [tiles] int64
@@ -65,7 +65,7 @@ class Directions(NamedTuple):
         return len(self.theta)
 
 
-Points = Pixels | Directions
+Samples = RingPixels | Directions
 
 
 class RingGraph(NamedTuple):
@@ -107,14 +107,10 @@ class Network(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """`scale / 2` times the sum, over samples and outputs, of `weight * (mean error of the sample's group)^2`.
-
-    A group with a NaN target adds nothing.
-    """
+    """`scale / 2` times the sum, over samples and outputs, of `weight * error^2`. A NaN target adds nothing."""
 
     targets: Tensor  # [outputs, n] float32
     weights: Tensor | None = None  # [n] float32
-    group: int = 1  # consecutive samples: a power of two up to 64 that divides n
     scale: float = 1.0  # about 1 / (typical error), so that gradients suit float16
 
 

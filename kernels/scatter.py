@@ -1,6 +1,6 @@
 """The transpose of the lookup: adds each sample's gradient to the cells that it read.
 
-Atomics set the speed, so samples that share cells are summed in registers first: a whole program's on
+Atomics set the speed, so samples that share cells are summed in registers tiles_or_theta: a whole program's on
 coarse levels, a few neighbours' on finer ones. Any order of samples gives the right result.
 """
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fasthp.kernels import operands, tuning
-from fasthp.kernels.operands import Pixels, Points, Stencils
+from fasthp.kernels.operands import RingPixels, Samples, Stencils
 from fasthp.kernels.stencil import UNSPECIALIZED, VALUE, geometry_arguments, locate, stencil
 
 PAGE_BITS = tl.constexpr(operands.PAGE_BITS)
@@ -82,8 +82,8 @@ def scatter_kernel(
     grouped_levels: tl.tensor,
     entries: tl.tensor,
     edges: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    tiles_or_theta: tl.tensor,
+    rings_or_phi: tl.tensor,
     n: tl.tensor,
     levels: tl.tensor,
     bands: tl.tensor,
@@ -102,7 +102,7 @@ def scatter_kernel(
     slot = tl.arange(0, BLOCK)
     sample = tl.program_id(0).to(tl.int64) * BLOCK + (slot % 32 * (BLOCK // 32) + slot // 32)
     band, position, longitude = locate(
-        tl.minimum(sample, n - 1), first, second, edges, bands, tile_bits, ring_count, nested_order, KIND
+        tl.minimum(sample, n - 1), tiles_or_theta, rings_or_phi, edges, bands, tile_bits, ring_count, nested_order, KIND
     )
     live = (sample < n) & (position == position)
     position = tl.where(live, position, 0.0)
@@ -137,7 +137,7 @@ def scatter_kernel(
 def scatter(
     table: Tensor,
     stencils: Stencils,
-    points: Points,
+    samples: Samples,
     features: Tensor | None,
     sums: Tensor | None = None,
     touched: Tensor | None = None,
@@ -148,10 +148,10 @@ def scatter(
     """
     launch, width = tuning.launches(table.device)["scatter"], table.shape[1]
     block = max(32, launch.block // triton.next_power_of_2(triton.cdiv(width, 4)))
-    groups, coverage = min(block // launch.chunk, 32), points.coverage if isinstance(points, Pixels) else 1.0
+    groups, coverage = min(block // launch.chunk, 32), samples.coverage if isinstance(samples, RingPixels) else 1.0
     spans = [cells * coverage for cells in stencils.level_cells]  # cells a sample
     copies = table.new_zeros((COPIES.value, COPIED_ROWS.value, width))
-    scatter_kernel[(triton.cdiv(points.size, block),)](
+    scatter_kernel[(triton.cdiv(samples.size, block),)](
         table,
         copies,
         touched,
@@ -159,7 +159,7 @@ def scatter(
         sums,
         sum(span * block <= tuning.MERGE_LIMITS["merged"] for span in spans),
         sum(span * launch.chunk <= tuning.MERGE_LIMITS["grouped"] for span in spans),
-        **geometry_arguments(stencils, points),
+        **geometry_arguments(stencils, samples),
         FEATURES=width,
         PADDED=triton.next_power_of_2(width),
         SUMS=0 if sums is None else len(sums),

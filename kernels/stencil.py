@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from fasthp.kernels import operands
-from fasthp.kernels.operands import Directions, Points, Stencils
+from fasthp.kernels.operands import Directions, Samples, Stencils
 
 LONGITUDE_BITS = tl.constexpr(operands.LONGITUDE_BITS)
 TURN = tl.constexpr(2**operands.LONGITUDE_BITS)
-SPARE_BITS = tl.constexpr(62 - operands.LONGITUDE_BITS)  # of a half cell in `Pixels.rings`
+SPARE_BITS = tl.constexpr(62 - operands.LONGITUDE_BITS)  # of a half cell in `RingPixels.rings`
 FRACTION_BITS = tl.constexpr(operands.FRACTION_BITS)
 FRACTION_MASK = tl.constexpr(2**operands.FRACTION_BITS - 1)
 FRACTION_UNIT = tl.constexpr(2.0**-operands.FRACTION_BITS)
@@ -25,21 +25,23 @@ DIRECTIONS, NESTED, RING = (tl.constexpr(kind) for kind in range(3))
 UNSPECIALIZED = ["n", "levels", "bands", "tile_bits", "ring_count", "nested_order"]
 
 
-def geometry_arguments(stencils: Stencils, points: Points) -> dict[str, Any]:
+def geometry_arguments(stencils: Stencils, samples: Samples) -> dict[str, Any]:
     """Return the arguments that every kernel which calls `locate` and `stencil` has."""
     levels, bands = stencils.entries.shape[:2]
     shared = {"entries": stencils.entries, "edges": stencils.edges, "levels": levels, "bands": bands}
-    shared |= {"n": points.size, "WINDOWED": stencils.windowed}
-    if isinstance(points, Directions):
+    shared |= {"n": samples.size, "WINDOWED": stencils.windowed}
+    if isinstance(samples, Directions):
         unused = {"tile_bits": 0, "ring_count": 0, "nested_order": 0}
-        return shared | unused | {"first": points.theta, "second": points.phi, "KIND": DIRECTIONS.value}
+        return (
+            shared | unused | {"tiles_or_theta": samples.theta, "rings_or_phi": samples.phi, "KIND": DIRECTIONS.value}
+        )
     return shared | {
-        "first": points.tiles,
-        "second": points.rings,
-        "tile_bits": points.tile_size.bit_length() - 1,
-        "ring_count": points.rings.shape[1],
-        "nested_order": points.nested_order,
-        "KIND": (NESTED if points.nested_order >= 0 else RING).value,
+        "tiles_or_theta": samples.tiles,
+        "rings_or_phi": samples.rings,
+        "tile_bits": samples.tile_size.bit_length() - 1,
+        "ring_count": samples.rings.shape[1],
+        "nested_order": samples.nested_order,
+        "KIND": (NESTED if samples.nested_order >= 0 else RING).value,
     }
 
 
@@ -79,8 +81,8 @@ def nested_to_ring(pixel: tl.tensor, order: tl.tensor) -> tl.tuple:
 @triton.jit
 def locate(
     sample: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    tiles_or_theta: tl.tensor,
+    rings_or_phi: tl.tensor,
     edges: tl.tensor,
     bands: tl.tensor,
     tile_bits: tl.tensor,
@@ -90,7 +92,7 @@ def locate(
 ) -> tl.tuple:
     """Return the band, the position in it (NaN for a direction that is not finite) and the longitude."""
     if KIND == DIRECTIONS:
-        theta, phi = tl.load(first + sample), tl.load(second + sample)
+        theta, phi = tl.load(tiles_or_theta + sample), tl.load(rings_or_phi + sample)
         band = last_not_above(edges, bands, theta)
         north = tl.load(edges + band)
         position = (theta - north).to(tl.float32) / (tl.load(edges + band + 1) - north).to(tl.float32)
@@ -101,17 +103,17 @@ def locate(
         longitude = (tl.where(turns == turns, turns, 0.0) * TURN).to(tl.int64)
     else:
         tile = sample >> tile_bits
-        pixel = ((tl.load(first + tile) - tile) << tile_bits) + sample
+        pixel = ((tl.load(tiles_or_theta + tile) - tile) << tile_bits) + sample
         if KIND == NESTED:
             ring, half_cells = nested_to_ring(pixel.to(tl.int32), nested_order)
         else:
-            ring = last_not_above(second, ring_count, 2 * pixel)
-            half_cells = 2 * pixel - tl.load(second + ring)
+            ring = last_not_above(rings_or_phi, ring_count, 2 * pixel)
+            half_cells = 2 * pixel - tl.load(rings_or_phi + ring)
         ring = tl.minimum(tl.maximum(ring, 0), ring_count - 1)  # a tile may reach past the end of a map
-        latitude = tl.load(second + ring_count + ring)
+        latitude = tl.load(rings_or_phi + ring_count + ring)
         band = (latitude >> FRACTION_BITS).to(tl.int32)
         position = (latitude & FRACTION_MASK).to(tl.int32).to(tl.float32) * FRACTION_UNIT
-        longitude = ((half_cells * tl.load(second + 2 * ring_count + ring)) >> SPARE_BITS) + 1
+        longitude = ((half_cells * tl.load(rings_or_phi + 2 * ring_count + ring)) >> SPARE_BITS) + 1
     return band, position, longitude & (TURN - 1)
 
 

@@ -9,15 +9,28 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
 from fasthp.kernels import tuning
-from fasthp.kernels.layers import loss_arguments, padded
+from fasthp.kernels.layers import (
+    OUTPUT_LANES,
+    load_bias,
+    load_inputs,
+    load_outputs,
+    load_weights,
+    loss_arguments,
+    loss_gradient,
+    padded,
+    relu,
+    relu_gradient,
+    saturate,
+    store_outputs,
+    store_samples,
+    store_weights,
+)
 from fasthp.kernels.operands import Gradients, Loss, Network
-from fasthp.kernels.wide_backward import backward_kernel
-from fasthp.kernels.wide_forward import forward_kernel
-from fasthp.kernels.wide_head import head_kernel
 
 ALIGNMENT = 128  # samples: every block size divides it
 FUSED_INPUTS = 31  # the most features whose layer is fused into the next
@@ -111,3 +124,155 @@ class _Pass:
         inputs, width = self.network.shapes[layer][0] - 1, self.network.width
         lanes = {"INPUT_LANES": padded(inputs), "LANES": padded(width)}
         return {"OFFSET": self.network.offsets[layer], "INPUTS": inputs, "WIDTH": width} | lanes
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def forward_kernel(
+    rounded: tl.tensor,
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    hidden: tl.tensor,
+    n: tl.tensor,
+    blocks: tl.tensor,
+    OFFSET: tl.constexpr,
+    FEATURES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    UNITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply the layer at OFFSET in `weights`, whose float16 copy is `rounded`, to `inputs` [rows, INPUT_LANES].
+
+    A program keeps the weights of UNITS outputs through all its blocks of samples. With FEATURES, `inputs` is
+    [FEATURES, n] and passes through the first layer on the way.
+    """
+    unit, lane = tl.program_id(0) * UNITS + tl.arange(0, UNITS), tl.arange(0, INPUT_LANES)
+    layer = tl.trans(load_weights(rounded + OFFSET, lane, unit, INPUTS, WIDTH))
+    bias, row = tl.trans(load_bias(weights + OFFSET, unit, INPUTS, WIDTH)), tl.arange(0, BLOCK)[:, None]
+    if FEATURES:
+        first = tl.trans(load_weights(rounded, tl.arange(0, 32), lane, FEATURES + 1, INPUTS))
+    for block in range(tl.program_id(1), blocks, tl.num_programs(1)):
+        start = tl.cast(block, tl.int64) * BLOCK
+        if FEATURES:
+            given = relu(tl.dot(first, tl.trans(load_inputs(inputs, start + tl.arange(0, BLOCK), n, FEATURES, 32))))
+        else:
+            given = tl.trans(tl.load(inputs + start * INPUT_LANES + (row * INPUT_LANES + lane[None, :])))
+        tl.store(hidden + start * LANES + (row * LANES + unit[None, :]), tl.trans(relu(tl.dot(layer, given) + bias)))
+
+
+@triton.jit
+def head_kernel(
+    rounded: tl.tensor,
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    deltas: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    head_gradients: tl.tensor,
+    n: tl.tensor,
+    targets: tl.tensor,
+    sample_weights: tl.tensor,
+    scale: tl.tensor,
+    OFFSET: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply the layer at OFFSET to `inputs` [rows, INPUT_LANES], then the head, and write the outputs to `out`.
+
+    Given targets, write the outputs' gradients there instead, this block's gradient of the head's weights,
+    and in `deltas` [rows, LANES] the gradient before the layer's ReLU.
+    """
+    HEAD: tl.constexpr = OFFSET + (INPUTS + 1) * WIDTH
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    sample, row = start + tl.arange(0, BLOCK), tl.arange(0, BLOCK)[:, None]
+    unit, output = tl.arange(0, LANES), tl.arange(0, OUTPUT_LANES)
+    # Loaded early, to hide the latency.
+    head = load_weights(rounded + HEAD, unit, output, WIDTH, OUTPUTS)
+    skipped = load_outputs(sums, sample, n, OUTPUTS) + load_bias(weights + HEAD, output, WIDTH, OUTPUTS)
+    wanted = load_outputs(targets, sample, n, OUTPUTS)
+
+    total = tl.zeros((BLOCK, LANES), tl.float32) + load_bias(weights + OFFSET, unit, INPUTS, WIDTH)
+    for first in range(0, INPUT_LANES, CHUNK):
+        lane = first + tl.arange(0, CHUNK)
+        given = tl.load(inputs + start * INPUT_LANES + (row * INPUT_LANES + lane[None, :]))
+        total = tl.dot(given, load_weights(rounded + OFFSET, lane, unit, INPUTS, WIDTH), total)
+    hidden = relu(total)
+    y = tl.dot(hidden, head) + skipped
+    if targets is not None:
+        y = loss_gradient(y - wanted, sample_weights, scale, sample, n)
+        dy, own = saturate(y), head_gradients + tl.program_id(0).to(tl.int64) * (WIDTH * OUTPUTS)
+        delta = relu_gradient(tl.dot(dy, tl.trans(head)), hidden)
+        tl.store(deltas + start * LANES + (row * LANES + unit[None, :]), delta)
+        store_weights(own, unit, output, tl.dot(tl.trans(hidden), dy), WIDTH, OUTPUTS)
+    store_outputs(out, sample, n, y, OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def backward_kernel(
+    rounded: tl.tensor,
+    inputs: tl.tensor,
+    deltas: tl.tensor,
+    input_deltas: tl.tensor,
+    partials: tl.tensor,
+    n: tl.tensor,
+    blocks: tl.tensor,
+    OFFSET: tl.constexpr,
+    FEATURES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUT_LANES: tl.constexpr,
+    LANES: tl.constexpr,
+    UNITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """From `deltas` [rows, LANES], the gradient before the ReLU of the layer at OFFSET, make that of the layer below.
+
+    A program keeps the weights of UNITS inputs, and their gradients, through all its blocks of samples.
+    Programs that read the same deltas are neighbours, so all but one find them in the cache.
+    With FEATURES, `inputs` is [FEATURES, n]: the first layer is computed again from it, which is quicker than
+    reading it, and is differentiated too. `input_deltas` then gets each part's share of the features' gradient.
+    """
+    part, split = tl.program_id(0), tl.program_id(1)
+    unit, lane, row = part * UNITS + tl.arange(0, UNITS), tl.arange(0, LANES), tl.arange(0, BLOCK)[:, None]
+    weights = load_weights(rounded + OFFSET, unit, lane, INPUTS, WIDTH)
+    weight_gradient, bias_gradient = tl.zeros((UNITS, LANES), tl.float32), tl.zeros((LANES, 8), tl.float32)
+    ones = tl.full((BLOCK, 8), 1.0, tl.float16)  # a bias's gradient is a sum over samples: a product does it best
+    if FEATURES:
+        first = load_weights(rounded, tl.arange(0, 32), unit, FEATURES + 1, INPUTS)
+        first_gradient = tl.zeros((UNITS, 32), tl.float32)
+
+    for block in range(split, blocks, tl.num_programs(1)):
+        start = tl.cast(block, tl.int64) * BLOCK
+        place = row * INPUT_LANES + unit[None, :]
+        delta = tl.load(deltas + start * LANES + (row * LANES + lane[None, :]))
+        if FEATURES:
+            x = load_inputs(inputs, start + tl.arange(0, BLOCK), n, FEATURES, 32)
+            given = relu(tl.dot(tl.trans(first), tl.trans(x)))
+        else:
+            given = tl.trans(tl.load(inputs + start * INPUT_LANES + place))
+        below = tl.dot(weights, tl.trans(delta))
+        below = relu_gradient(below, given) if OFFSET else below.to(tl.float16)
+        weight_gradient = tl.dot(given, delta, weight_gradient)
+        bias_gradient = tl.dot(tl.trans(delta), ones, bias_gradient)
+        if FEATURES:
+            first_gradient = tl.dot(below, x, first_gradient)
+            share = tl.dot(tl.trans(below), tl.trans(first)).to(tl.float16)
+            own_share = input_deltas + part * FEATURES * tl.cast(n, tl.int64)
+            store_samples(own_share, start + tl.arange(0, BLOCK), n, share, FEATURES)
+        else:
+            tl.store(input_deltas + start * INPUT_LANES + place, tl.trans(below))
+
+    FIRST_SIZE: tl.constexpr = OFFSET if FEATURES else 0
+    own = partials + split * (FIRST_SIZE + (INPUTS + 1) * WIDTH)
+    if FEATURES:
+        store_weights(own, tl.arange(0, 32), unit, tl.trans(first_gradient), FEATURES + 1, INPUTS)
+    store_weights(own + FIRST_SIZE, unit, lane, weight_gradient, INPUTS, WIDTH)
+    if part == 0:
+        tl.store(own + FIRST_SIZE + INPUTS * WIDTH + lane, tl.max(bias_gradient, 1), mask=lane < WIDTH)

@@ -14,18 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from fasthp.cli.demo import simulate_sky
 from fasthp.evaluation import baselines
 from fasthp.evaluation.metrics import measure_on
 from fasthp.field import Field
-from fasthp.fitting import fit_source
-from fasthp.io.inputs import array_map, open_map
-from fasthp.io.map_info import Column
-from fasthp.io.source import TILE, HeldMap, Series, Source, read_whole
-from fasthp.jobs.demo import simulate_sky
+from fasthp.fitting.fit import fit_source
+from fasthp.fitting.settings import GRID_MODELS, MODELS, Settings
+from fasthp.io.arrays import array_map
+from fasthp.io.inputs import open_map
+from fasthp.io.source import Column, HeldMap, Series, Source, read_whole
 from fasthp.ops.backend import resolve_device
-from fasthp.sphere.grids import Healpix, LatLon
-from fasthp.training.options import RunOptions
-from fasthp.training.settings import GRID_MODELS, MODELS, FitSettings
+from fasthp.sphere.grids import TILE, Healpix, LatLon
 from perf.harness import Results
 
 DATA = {
@@ -56,9 +55,7 @@ class Trial:
     times: np.ndarray | None = None
 
     def fit(self, device: str | None = None, **settings: Any) -> Field:
-        return fit_source(
-            self.given, FitSettings(upsample=self.upsample, **settings), RunOptions(resolve_device(device))
-        )
+        return fit_source(self.given, Settings(upsample=self.upsample, device=device, **settings))
 
     def score(self, field: Field) -> float:
         # Only a partial map's own tiles are rendered, and those only where gaps are not filled.
@@ -169,7 +166,7 @@ def polar_ratio(device: str | None) -> float:
     coarse, truth = (healpy.alm2map([0 * e_modes, e_modes, 0 * e_modes], nside)[1:] for nside in (64, 256))
     source = array_map(coarse, nest=False)
     source.info = replace(source.info, columns=(Column("Q"), Column("U")))
-    squares = (fit_source(source, FitSettings(), RunOptions(resolve_device(device))).render(256) - truth) ** 2
+    squares = (fit_source(source, Settings(device=device)).render(256) - truth) ** 2
     polar = np.abs(healpy.pix2vec(256, np.arange(truth.shape[1]))[2]) > np.cos(np.radians(10))
     return float(np.sqrt(squares[:, polar].mean() / squares[:, ~polar].mean()))
 
@@ -209,8 +206,8 @@ def _run_trial(trial: Trial, title: str, arguments: argparse.Namespace, results:
     record("fasthp", trial.score(field), seconds=seconds)
     if arguments.seconds:
         with torch.no_grad():
-            for key in field.contents.predictor.keys:
-                key.model.network.layers(key.model.weights)[-1].zero_()
+            for model, _ in field.contents.predictor.keyframes:
+                model.network.layers(model.weights)[-1].zero_()
         record("fasthp without its network", trial.score(field))
         for name, settings in RIVALS.items():
             field = timed_fit(trial, arguments.device, arguments.seconds, settings)

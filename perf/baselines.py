@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fasthp.models.architecture import Architecture
+from fasthp.fitting.step import Sampler
+from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.ops.cpu.wide import TRAINING_DTYPE
+from fasthp.ops.graph import Replay
+from fasthp.sphere.grids import healpix_rings
 from fasthp.sphere.levels import HealpixLevels
-from fasthp.sphere.rings import healpix_rings
-from fasthp.training.graph import Replay
-from fasthp.training.sampler import Sampler
 
 REPLICAS = 256
 REPLICATED_ROWS = 16380  # the levels up to Nside 32
 
 
-def nsides_of(architecture: Architecture) -> tuple[int, ...]:
+def nsides_of(architecture: PyramidArchitecture) -> tuple[int, ...]:
     assert isinstance(architecture.levels, HealpixLevels)
     return architecture.levels.nsides
 
 
-def plain_mlp(architecture: Architecture, inputs: int | None = None) -> nn.Sequential:
+def plain_mlp(architecture: PyramidArchitecture, inputs: int | None = None) -> nn.Sequential:
     sizes = [inputs or architecture.network.inputs, *[architecture.width] * architecture.depth]
     hidden = (module for a, b in pairwise(sizes) for module in (nn.Linear(a, b), nn.ReLU()))
     return nn.Sequential(*hidden, nn.Linear(architecture.width, architecture.outputs))
@@ -39,7 +39,7 @@ def autocast(device: torch.device) -> torch.autocast:
 class PaperRecipe(nn.Module):
     """As the paper's authors train: healpy on the host for each level and batch, gathers, dense AdamW, float32."""
 
-    def __init__(self, architecture: Architecture, nside: int, values: Tensor, batch_size: int) -> None:
+    def __init__(self, architecture: PyramidArchitecture, nside: int, values: Tensor, batch_size: int) -> None:
         super().__init__()
         self.nside, self.nsides, self.values, self.batch_size = nside, nsides_of(architecture), values, batch_size
         self.grids = nn.ParameterList(1e-2 * torch.randn(12 * n**2, architecture.features) for n in self.nsides)
@@ -76,7 +76,7 @@ class TunedTorch(nn.Module):
     cells: Tensor
     shares: Tensor
 
-    def __init__(self, architecture: Architecture, sampler: Sampler) -> None:
+    def __init__(self, architecture: PyramidArchitecture, sampler: Sampler) -> None:
         super().__init__()
         self.sampler, self.skip = sampler, architecture.skip
         self.replicated_rows = min(REPLICATED_ROWS, architecture.rows) if sampler.store.ids.is_cuda else 0
@@ -127,7 +127,7 @@ class TunedTorch(nn.Module):
         self.optimiser.step()
 
 
-def _tables(architecture: Architecture, nside: int) -> dict[str, np.ndarray]:
+def _tables(architecture: PyramidArchitecture, nside: int) -> dict[str, np.ndarray]:
     data, cells, shares, offset = healpix_rings(nside), [], [], 0
     for grid in architecture.levels.rings:
         above = np.clip(np.searchsorted(grid.theta, data.theta, side="right") - 1, 0, len(grid.theta) - 2)
@@ -146,7 +146,7 @@ def _tables(architecture: Architecture, nside: int) -> dict[str, np.ndarray]:
     }
 
 
-def mlp_alone(architecture: Architecture, batch_size: int, device: torch.device) -> Callable[[], object]:
+def mlp_alone(architecture: PyramidArchitecture, batch_size: int, device: torch.device) -> Callable[[], object]:
     """Return the network's forward and backward pass, to its inputs too, with no grid and no optimiser."""
     inputs = architecture.network.inputs + -architecture.network.inputs % 8
     mlp, targets = plain_mlp(architecture, inputs).to(device), torch.randn(batch_size, 1, device=device)

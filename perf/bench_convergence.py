@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from fasthp import fit_field
-from fasthp.models.model import Model
-from fasthp.ops.places import Places
-from fasthp.progress import Progress
-from fasthp.training.start import start_coarse_levels
-from fasthp.training.trainer import Trainer
+from fasthp.fitting.fit import fit_source
+from fasthp.fitting.observers import Event
+from fasthp.ops.geometry import Pixels
 from perf.baselines import PaperRecipe, TunedTorch
 from perf.bench_model import LARGE_BATCH
 from perf.harness import clock
@@ -84,16 +82,23 @@ def accuracy(bench: Workbench) -> None:
 
 
 def _fit(bench: Workbench, preset: str) -> Curve:
-    (feed, survey, overview), settings = bench.loaded, bench.settings(preset)
-    model = Model(bench.architecture(preset), bench.device).randomise(0)
-    curve = Curve(bench, lambda pixels: model.predict(Places(bench.source.info.grid, pixels, 1))[0])
-    if model.architecture.skip:
-        start_coarse_levels(model, overview, deterministic=False)
-        curve(final=True)
+    curves: list[Curve] = []
+
+    def score(event: Event) -> None:
+        def predict(pixels: Tensor) -> Tensor:
+            return event.snapshot().model.predict(Pixels(bench.source.info.grid, pixels, 1))[0]
+
+        if event.stage != "reading" and not curves:
+            curves.append(Curve(bench, predict))
+        if event.stage == "training":
+            curves[0]()
+        elif event.stage == "scoring":
+            curves[0](final=True)
+            raise TimeIsUp
+
     with suppress(TimeIsUp):
-        Trainer(model, feed, settings, sum(survey.counts), None).run(Progress("", None, shown=False), curve)
-        curve(final=True)
-    return curve
+        fit_source(bench.source, bench.settings(preset, device=bench.device), callback=score)
+    return curves[0]
 
 
 def _train(curve: Curve, step: Callable[[], None]) -> Curve:

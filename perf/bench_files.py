@@ -14,10 +14,10 @@ import torch
 
 from fasthp import fit_field
 from fasthp.__main__ import COMMANDS
-from fasthp.io.choices import Choices
-from fasthp.io.conversion import convert
 from fasthp.io.inputs import open_map
-from fasthp.io.ordering import to_array
+from fasthp.io.source import read_whole
+from fasthp.io.table import Choices
+from fasthp.io.zarr.conversion import convert
 from perf.harness import ROOT, measure, spread
 from perf.workbench import Workbench, zarr_store
 
@@ -38,13 +38,13 @@ def files(bench: Workbench) -> None:
 
     def load(path: Path) -> None:
         with bench.new_feed(path) as feed:
-            feed.visit(0)
+            feed.window(0)
 
     with tempfile.TemporaryDirectory() as folder:
         copy, store = Path(folder, "copy.fits"), Path(folder, "copy.zarr")
         cases = {
             "read: healpy": lambda: healpy.read_map(bench.path, nest=True),
-            "read: fasthp": lambda: to_array(open_map(bench.path), nest=True),
+            "read: fasthp": lambda: read_whole(open_map(bench.path)),
             "convert: healpy read and write": lambda: healpy.write_map(
                 copy, healpy.read_map(bench.path, nest=True), nest=True, dtype="f4", overwrite=True
             ),

@@ -8,11 +8,11 @@ import healpy
 import torch
 
 from fasthp.field import Field
-from fasthp.kernels.operands import Points
+from fasthp.fitting.step import FusedStep
+from fasthp.kernels.operands import Samples
 from fasthp.models.file import Contents
 from fasthp.models.grid_modules import HealpixGrid
-from fasthp.models.predictor import Key, Predictor
-from fasthp.training.step import Step
+from fasthp.models.predictor import Keyframe, Predictor
 from perf.baselines import PaperRecipe, TunedTorch, mlp_alone, nsides_of
 from perf.harness import measure, measure_replayed
 from perf.workbench import PRESETS, Workbench
@@ -34,9 +34,9 @@ def machine(bench: Workbench) -> None:
 def lookup(bench: Workbench) -> None:
     step = bench.step()
     model, n = step.model, step.sampler.batch_size
-    tiles = model.pyramid.pixels(bench.nside, step.sampler.draw()[0], step.sampler.tile, nest=True)
+    tiles = model.pyramid.samples(step.sampler.batch().pixels)
     directions = bench.directions(n)
-    kinds: dict[str, Points] = {"tiles": tiles, "random directions": directions}
+    kinds: dict[str, Samples] = {"tiles": tiles, "random directions": directions}
     for name, points in kinds.items():
         bench.record("lookup", f"forward, {name}", measure_replayed(partial(model.encode, points), bench.device), n)
         scatter = partial(model.backend.scatter, step.grid.gradients, model.pyramid.stencils, points)
@@ -48,7 +48,7 @@ def lookup(bench: Workbench) -> None:
     bench.record("lookup", "HealpixGrid under autograd, both ways", timing, n)
 
 
-def _steps(bench: Workbench) -> Iterator[tuple[str, Step]]:
+def _steps(bench: Workbench) -> Iterator[tuple[str, FusedStep]]:
     """Yield each preset at its own batch size and, on a GPU, the paper's at a large one too."""
     for preset in PRESETS:
         yield preset, bench.step(preset)
@@ -93,7 +93,7 @@ def paper_recipe(bench: Workbench) -> None:
 def inference(bench: Workbench) -> None:
     """Coordinates and results are on the device, except where a case says otherwise."""
     survey, n = bench.survey, min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
-    predictor, (theta, phi) = Predictor([Key(bench.model(), survey.normalisation)]), bench.directions(n)
+    predictor, (theta, phi) = Predictor([Keyframe(bench.model(), survey.normalisation)]), bench.directions(n)
     field = Field(Contents(bench.source.info, predictor, [survey.coverage], "float32", {}))
     bench.record("sample", "fasthp", measure(lambda: field.sample(theta=theta, phi=phi), bench.device), n)
     angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]

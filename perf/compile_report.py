@@ -18,9 +18,9 @@ from triton.runtime.jit import JITFunction
 from fasthp.kernels import tuning
 from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, Adam, AdamState, Directions, Loss, Network
 from fasthp.ops.backend import triton_backend
-from fasthp.ops.pyramid import Pyramid
-from fasthp.ops.ring_graph import ring_graph
-from fasthp.sphere.rings import healpix_rings
+from fasthp.ops.geometry import Pixels, Pyramid
+from fasthp.priors.smoothness import ring_graph
+from fasthp.sphere.grids import Healpix, healpix_rings
 
 DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
 LARGEST = [
@@ -56,14 +56,14 @@ def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
     backend, pyramid = triton_backend(), Pyramid([healpix_rings(1)], torch.device("cpu"))
     table, touched = torch.empty(16, width), torch.empty(2, dtype=torch.int8)
     features, sums, tiles = torch.empty(width, N).half(), torch.empty(1, N), torch.zeros(N // 256, dtype=torch.int64)
-    stencils, nested = pyramid.stencils, pyramid.pixels(64, tiles, 256, nest=True)
+    stencils, nested = pyramid.stencils, pyramid.samples(Pixels(Healpix(64), tiles, 256))
     backend.lookup(table, stencils, nested, features, sums)
     backend.scatter(table, stencils, nested, features, sums, touched)
     backend.adam(AdamState(table, table, table, None, touched), Adam(1), sums)
     if not every_variant:
         return
     directions = Directions(*torch.empty(2, N, dtype=torch.float64))
-    for points in directions, pyramid.pixels(48, tiles, 256, nest=False):
+    for points in directions, pyramid.samples(Pixels(Healpix(48), tiles, 256)):
         backend.lookup(table, stencils._replace(windowed=True), points, features.float())
         backend.scatter(table, stencils._replace(windowed=True), points, features.float())
     for mode in ALONG_THETA, ALONG_PHI:
@@ -76,11 +76,11 @@ def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
     backend.adam(AdamState(table, table, table, table, None), Adam(1), sums)
 
 
-def launch_network_kernels(network: Network, n: int = N, *, grouped: bool = False) -> None:
+def launch_network_kernels(network: Network, n: int = N, *, weighted: bool = False) -> None:
     weights, features = torch.empty(network.offsets[-1]), torch.empty(network.inputs, n).half()
     sums = torch.empty(network.outputs, n)
     triton_backend().forward(network, weights, features, sums)
-    triton_backend().step(network, weights, features, sums, Loss(sums, sums[0], 4) if grouped else Loss(sums))
+    triton_backend().step(network, weights, features, sums, Loss(sums, sums[0]) if weighted else Loss(sums))
 
 
 def resources(kernel: Any) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def main() -> None:
             for network in DEFAULT, PAPER:
                 launch_network_kernels(network, 1)  # Triton makes a constant of an argument that is 1
             for network in LARGEST:
-                launch_network_kernels(network, grouped=True)
+                launch_network_kernels(network, weighted=True)
     for kernel in compiled:
         print(json.dumps(resources(kernel)))
 

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from fasthp.codec.layout import place_on_grid
+from fasthp.codec.placement import place_on_grid
 from fasthp.codec.reader import open_compressed
 from fasthp.codec.request import Request
 from fasthp.codec.writer import compress_source
 from fasthp.evaluation.metrics import measure_on
-from fasthp.io.inputs import array_map, open_map
+from fasthp.io.arrays import array_map
+from fasthp.io.inputs import open_map
 from fasthp.io.source import Source, read_whole
 from fasthp.sphere.grids import LatLon
 from perf.harness import Results

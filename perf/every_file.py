@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fasthp.cli import Parser, map_choices
+from fasthp.cli.parser import Parser, map_choices
 from fasthp.evaluation.metrics import measure_on
 from fasthp.io.inputs import open_map
 from fasthp.io.source import Source, read_whole

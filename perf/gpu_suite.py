@@ -17,10 +17,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace", "counters"
 STAGE_SECONDS = 300
-KERNEL_TESTS = "tests/test_kernels_grid.py", "tests/test_kernels_latlon.py", "tests/test_kernels_network.py"
-FIT_TESTS = "tests/test_kernels_step.py", "tests/test_healpix_grid.py", "tests/test_field.py", "tests/test_streaming.py"
-MODEL_TESTS = "tests/test_accuracy.py", "tests/test_latlon.py", "tests/test_networks.py"
-GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, *MODEL_TESTS, "-k", "triton or cuda or kernels_step"
+KERNEL_TESTS = "tests/kernels/test_grid.py", "tests/kernels/test_latlon.py", "tests/kernels/test_network.py"
+FIT_TESTS = (
+    "tests/kernels/test_step.py",
+    "tests/models/test_grid_modules.py",
+    "tests/test_field.py",
+    "tests/fitting/test_streaming.py",
+)
+MODEL_TESTS = "tests/priors/test_accuracy.py", "tests/fitting/test_latlon.py", "tests/models/test_networks.py"
+GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, *MODEL_TESTS, "-k", "triton or cuda or test_step"
 SANITIZER = "compute-sanitizer", "--error-exitcode=1", "--kernel-name=regex=^[a-z_]+_kernel$"
 SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups and not 32_bits"
 
@@ -58,7 +63,7 @@ class Suite:
         pytest = sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             if "tests" in self.stages:
-                chosen = ("tests/test_kernels_step.py", "-k", "sweeps") if self.toy else GPU_TESTS
+                chosen = ("tests/kernels/test_step.py", "-k", "sweeps") if self.toy else GPU_TESTS
                 workers = ("-n6",) if find_spec("xdist") and not self.toy else ()
                 pool.submit(self.run, "tests", *pytest, *workers, *chosen, OMP_NUM_THREADS="2")
             if "sanitizer" in self.stages and shutil.which("compute-sanitizer") and not self.toy:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fasthp.ops.backend import describe_device
-from fasthp.training.graph import Replay
+from fasthp.ops.graph import Replay
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = "torch", "triton", "numba", "numpy", "healpy", "astropy", "zarr"

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fasthp.io.map_info import Column, MapInfo
-from fasthp.io.source import TILE, Source, all_tiles
+from fasthp.io.source import Column, MapInfo, Source, all_tiles
 from fasthp.io.writers import write_map
 from fasthp.ops.backend import resolve_device
-from fasthp.sphere.grids import Healpix
+from fasthp.sphere.grids import TILE, Healpix
 from perf.bench_files import run_command
 from perf.harness import Results, spread
 from perf.workbench import MAPS

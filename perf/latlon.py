@@ -10,18 +10,15 @@ import numpy as np
 import torch
 
 from fasthp import fit_field
-from fasthp.io.source import TILE, all_tiles
-from fasthp.models.architecture import Architecture
-from fasthp.models.model import Model
+from fasthp.fitting.direct import DirectMethod
+from fasthp.fitting.feed import Slots, Tiles
+from fasthp.fitting.settings import Settings
+from fasthp.fitting.step import FusedStep, Sampler
+from fasthp.io.source import all_tiles
+from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
 from fasthp.ops.backend import resolve_device
-from fasthp.sphere.grids import Healpix, LatLon
+from fasthp.sphere.grids import TILE, Healpix, LatLon
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels, nside_ladder, shape_ladder
-from fasthp.training.feed import Window
-from fasthp.training.recipe import choose_recipe
-from fasthp.training.sampler import Sampler
-from fasthp.training.settings import FitSettings
-from fasthp.training.step import Step
-from fasthp.training.tiles import Tiles
 from perf.harness import Results, measure
 
 
@@ -35,14 +32,16 @@ def training_rates(results: Results, device: torch.device, nside: int) -> None:
         (LatLon(tuple(np.linspace(90, -90, rows + 1)), 0.0, 180 / rows, 2 * rows), finest.with_shapes(shapes)),
     ]
     for grid, levels in cases:
-        model = Model(Architecture(levels, 2, 64, 2, 1, skip=True), device).randomise(0)
+        model = PyramidModel(
+            PyramidArchitecture(levels=levels, features=2, width=64, depth=2, outputs=1, skip=True), device
+        ).randomise(0)
         model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
         ids = torch.tensor([*all_tiles(grid.size), 0], device=device)
-        recipe = choose_recipe(FitSettings(), model.architecture, grid.size, device)
+        recipe = DirectMethod(model.architecture, Settings(), grid, device).recipe(grid.size)
         store = Tiles(ids, torch.randn(1, len(ids), TILE, device=device), grid)
         sampler = Sampler(store, len(ids) - 1, recipe.tile, recipe.batch_size)
-        sampler.shuffle(Window(0, len(ids) - 1), [0])
-        timing = measure(partial(Step(model, recipe, sampler), 1.0), device, rounds=15, warmups=3)
+        sampler.shuffle(Slots(0, len(ids) - 1), [0])
+        timing = measure(partial(FusedStep(model, recipe, sampler), 1.0), device, rounds=15, warmups=3)
         results.add("training", str(grid), timing, sampler.batch_size, levels=len(levels))
 
 

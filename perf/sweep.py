@@ -42,8 +42,8 @@ def workloads(bench: Workbench, preset: str) -> dict[str, Callable[[], object]]:
     step = bench.step("paper" if preset == "paper" else "default")
     model, sampler, grid = step.model, step.sampler, step.grid
     backend = model.backend = triton_backend()  # on a CPU, in Triton's interpreter
-    tiles, targets = sampler.draw()
-    points: Any = model.pyramid.pixels(bench.nside, tiles, sampler.tile, nest=True, stride=sampler.steps)
+    pixels, _, targets = sampler.batch()
+    points: Any = model.pyramid.samples(pixels)
     points = bench.directions(points.size) if preset == "directions" else points
     features, sums = model.encode(points)
 

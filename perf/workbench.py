@@ -10,24 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from fasthp.io.choices import Choices
-from fasthp.io.conversion import convert
+from fasthp.evaluation.holdout import Holdout
+from fasthp.fitting.feed import Feed, NormalisedFeed
+from fasthp.fitting.methods import MapFit, Method
+from fasthp.fitting.plan import choose_design, reading_threads
+from fasthp.fitting.settings import Settings
+from fasthp.fitting.step import FusedStep
+from fasthp.fitting.survey import Survey, survey_map
 from fasthp.io.inputs import open_map
+from fasthp.io.table import Choices
+from fasthp.io.zarr.conversion import convert
 from fasthp.kernels.operands import Directions
-from fasthp.models.architecture import Architecture
-from fasthp.models.model import Model
+from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
 from fasthp.ops.backend import resolve_device
-from fasthp.progress import Progress
-from fasthp.training.design import choose_design
-from fasthp.training.feed import Feed
-from fasthp.training.holdout import Holdout
-from fasthp.training.memory import reading_threads
-from fasthp.training.recipe import choose_recipe
-from fasthp.training.sampler import Sampler
-from fasthp.training.settings import FitSettings
-from fasthp.training.step import Step
-from fasthp.training.survey import Survey, survey
-from fasthp.training.tiles import Tiles
 from perf.harness import ROOT, Results
 
 MAPS = ROOT / "build" / "maps"
@@ -48,8 +43,8 @@ def map_file(nside: int, given: Path | None) -> Path:
     if not path.exists():
         import healpy
 
-        from fasthp.io.outputs import atomic_output
-        from fasthp.jobs.demo import simulate_sky
+        from fasthp.cli.demo import simulate_sky
+        from fasthp.io.files import atomic_output
 
         MAPS.mkdir(parents=True, exist_ok=True)
         with atomic_output(path) as temporary:
@@ -88,17 +83,17 @@ class Workbench:
         self.source = open_map(self.path)
 
     @cached_property
-    def loaded(self) -> tuple[Feed, Survey, Tiles]:
-        """The normalised map on the device, its survey and its overview."""
+    def loaded(self) -> tuple[NormalisedFeed, Survey]:
+        """The normalised map on the device, and its survey."""
         with self.new_feed(self.path) as feed:
-            surveyed, overview = survey(feed, Holdout(0, 0), 4, Progress("", None, shown=False))
-            feed.prepare = lambda tiles: surveyed.normalisation.apply(tiles.values)
-            feed.visit(0)
-        return feed, surveyed, overview
+            surveyed, _ = survey_map(feed, Holdout(0, 0), 4, lambda _: None)
+            data = NormalisedFeed(feed, surveyed.normalisation, Holdout(0, 0))
+            data.window(0)
+        return data, surveyed
 
     @property
     def feed(self) -> Feed:
-        return self.loaded[0]
+        return self.loaded[0].feed
 
     @property
     def survey(self) -> Survey:
@@ -110,27 +105,30 @@ class Workbench:
     def record(self, benchmark: str, case: str, *measured: Any, **figures: Any) -> None:
         self.results.add(benchmark, case, *measured, nside=self.nside, **figures)
 
-    def settings(self, preset: str = "default", **changes: Any) -> FitSettings:
-        return FitSettings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)
+    def settings(self, preset: str = "default", **changes: Any) -> Settings:
+        return Settings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)
 
-    def architecture(self, preset: str = "default") -> Architecture:
-        shape = choose_design(self.source, self.settings(preset).resolved("healpix")).architecture
-        assert isinstance(shape, Architecture)
-        return shape
+    def method(self, preset: str = "default", **changes: Any) -> Method:
+        return choose_design(
+            self.source, self.settings(preset, **changes).resolved(self.source.info.grid), self.device
+        ).method
 
-    def model(self, preset: str = "default") -> Model:
+    def architecture(self, preset: str = "default") -> PyramidArchitecture:
+        return self.method(preset).architecture
+
+    def model(self, preset: str = "default") -> PyramidModel:
         """Return a model with no zeros in it: they can run faster than real values do."""
-        model = Model(self.architecture(preset), self.device).randomise(0)
+        model = PyramidModel(self.architecture(preset), self.device).randomise(0)
         model.table.uniform_(-0.1, 0.1)
         model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
         return model
 
-    def step(self, preset: str = "default", **changes: Any) -> Step:
-        model, settings = self.model(preset), self.settings(preset, **changes)
-        recipe = choose_recipe(settings, model.architecture, self.npix, self.device)
-        sampler = Sampler(self.feed.store, self.feed.capacity, recipe.tile, recipe.batch_size)
-        sampler.shuffle(self.feed.visit(0), [0])
-        return Step(model, recipe, sampler, deterministic=settings.deterministic)
+    def step(self, preset: str = "default", **changes: Any) -> FusedStep:
+        method, (data, survey) = self.method(preset, **changes), self.loaded
+        step = method.step(MapFit(self.model(preset), survey, 0.0), data, method.recipe(self.npix), None)
+        assert isinstance(step, FusedStep)
+        step.sampler.shuffle(data.window(0), [0])
+        return step
 
     def directions(self, count: int) -> Directions:
         z, turns = torch.rand(2, count, dtype=torch.float64, device=self.device)

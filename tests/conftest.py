@@ -61,7 +61,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def sky():
     """A NESTED map at Nside 32."""
-    from fasthp.jobs.demo import simulate_sky
+    from fasthp.cli.demo import simulate_sky
 
     values = simulate_sky(32, 0)
     values.flags.writeable = False

@@ -1,5 +1,9 @@
+import os
+import resource
 import subprocess
 import sys
+
+import pytest
 
 CALLER = """
 from pathlib import Path
@@ -16,9 +20,28 @@ print(value(), sum(value.stats.cache_hits.values()))
 
 def test_cached_code_follows_a_constant_in_another_file(tmp_path, pytestconfig, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     (tmp_path / "caller.py").write_text(CALLER)
     printed = []
     for value in 1, 1, 22:
         (tmp_path / "constants.py").write_text(f"VALUE = {value}")
         printed.append(subprocess.check_output([sys.executable, tmp_path / "caller.py"], text=True).split())
     assert printed == [["1", "0"], ["1", "1"], ["22", "0"]]
+
+
+@pytest.mark.parametrize("folder", ["writable", "impossible", "full"])
+def test_code_is_cached_in_the_users_folder_or_not_at_all(tmp_path, pytestconfig, folder):
+    (tmp_path / "caller.py").write_text(CALLER)
+    (tmp_path / "constants.py").write_text("VALUE = 5")
+    cache = tmp_path / ("caller.py/cache" if folder == "impossible" else "cache")
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    environment |= {"PYTHONPATH": str(pytestconfig.rootpath), "XDG_CACHE_HOME": str(cache), "HOME": str(cache)}
+
+    def limit_files():
+        if folder == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    command = [sys.executable, "-B", tmp_path / "caller.py"]
+    assert subprocess.check_output(command, env=environment, preexec_fn=limit_files).split() == [b"5", b"0"]
+    cached = list(tmp_path.rglob("*.nbc"))
+    assert len(cached) == (folder == "writable") and all(path.is_relative_to(cache) for path in cached)

@@ -78,7 +78,7 @@ def test_a_model_file_can_be_evaluated_without_fasthp(sky, tmp_path):
     with safe_open(tmp_path / "model", "numpy") as file:
         record = json.loads(file.metadata()["fasthp"])
         grid, weights, valid = (file.get_tensor(name) for name in ("grid", "network", "valid.0"))
-    assert record["format_version"] == 1 and valid.tolist() == [100, len(sky)]
+    assert record["format_version"] == 3 and valid.tolist() == [100, len(sky)]
     theta, phi = np.random.default_rng(0).uniform(0, np.pi, (2, 50))
     features = np.stack([hp.get_interp_val(m, theta, phi) for level in np.split(grid, [12, 60]) for m in level.T], 1)
     values = features

@@ -11,11 +11,10 @@ from scipy import fft, ndimage
 
 from fasthp.codec.entropy import TOKENS, blank_tape, tokens_of
 from fasthp.codec.network import WIDTHS
-from fasthp.codec.predictor import new_predictor
-from fasthp.codec.prior import prices_of
-from fasthp.codec.pyramid import Goal, Scheme, code_pyramid, targets_of
-from fasthp.codec.quantisers import CLASSES
-from fasthp.codec.scan import ROUNDED, TRELLIS
+from fasthp.codec.phases import new_predictor
+from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
+from fasthp.codec.pretrained import prices_of
+from fasthp.codec.scan import CLASSES, ROUNDED, TRELLIS
 from fasthp.codec.transforms import analyse
 
 SIDE = 192

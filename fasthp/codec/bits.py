@@ -4,7 +4,7 @@ import numpy as np
 
 from fasthp.codec.arithmetic import Array, kernel
 from fasthp.codec.entropy import blank_tape, pack, unpack
-from fasthp.codec.layout import Placement
+from fasthp.codec.placement import Placement
 from fasthp.codec.scan import Tape, exchange
 
 _PRIORS = np.tile([2.0, 1.0], (64, 1))

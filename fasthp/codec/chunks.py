@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fasthp.codec.container import Container, Writer, whole_numbers
 from fasthp.codec.encoder import Aim, encode_piece, encode_values
-from fasthp.codec.layout import SIDE, Piece, Placement, cut, in_rows, in_squares, place
+from fasthp.codec.envelope import Container, Writer, whole_numbers
+from fasthp.codec.placement import SIDE, Piece, Placement, cut, in_rows, in_squares, place
 from fasthp.codec.values import decode_piece, decode_values
 from fasthp.errors import InputError
-from fasthp.io.source import TILE, UNSEEN, all_tiles
+from fasthp.io.source import UNSEEN, all_tiles
+from fasthp.sphere.grids import TILE
 
 MAX_CHUNK = 1 << 28  # values
 _DTYPES = {np.dtype(order + code).str for code in "?bBhHiIqQefd" for order in "<>"}

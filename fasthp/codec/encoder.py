@@ -11,13 +11,23 @@ import numpy as np
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.bits import encode_bits, encode_mask
 from fasthp.codec.entropy import blank_tape, pack
-from fasthp.codec.layout import Piece
 from fasthp.codec.pieces import is_binary
-from fasthp.codec.prior import load_prior
-from fasthp.codec.pyramid import Goal, Scheme, code_pyramid, targets_of
+from fasthp.codec.placement import Piece
+from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
+from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE
 from fasthp.codec.transforms import fill_gaps
-from fasthp.codec.values import BITS, CONSTANT, DEFLATED, MOST_PACE, Pyramid, decode_piece, deflate, in_dtype, storable
+from fasthp.codec.values import (
+    BITS,
+    CONSTANT,
+    DEFLATED,
+    MOST_PACE,
+    CodedLevels,
+    decode_piece,
+    deflate,
+    in_dtype,
+    storable,
+)
 
 _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
 _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
@@ -128,7 +138,7 @@ def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
         planes = code_pyramid(scheme, planes_valid, prior.predictors(), tape, Goal(targets, prior.prices))
         decoded = in_dtype(placement.gather(planes), step, values.dtype, never_negative)
         places = np.flatnonzero(valid & ~near if aim.bound is None else _beyond(piece, decoded, aim.bound))
-        data = Pyramid(scheme, step, never_negative, pack(tape, prior.tables), places, values[places]).to_bytes()
+        data = CodedLevels(scheme, step, never_negative, pack(tape, prior.tables), places, values[places]).to_bytes()
         if aim.bound is not None:
             return Trial(len(data), data)
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])

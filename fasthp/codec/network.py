@@ -15,7 +15,7 @@ USED = 4
 ZERO, ONE = np.float32(0), np.float32(1)
 
 
-class Network(NamedTuple):
+class ContextNetwork(NamedTuple):
     weights: Array  # [WEIGHTS], of which `matrices` are views
     gradients: Array
     squares: Array  # the running mean of the squared gradients
@@ -34,7 +34,7 @@ def aligned_zeros(*shape: int) -> Array:
     return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
-def new_network(start: Array) -> Network:
+def new_network(start: Array) -> ContextNetwork:
     weights, gradients, squares = aligned_zeros(3, WEIGHTS)
     weights[:] = start
     matrices, matrix_gradients = (
@@ -42,7 +42,9 @@ def new_network(start: Array) -> Network:
     )
     turned = aligned_zeros(SECOND, FIRST), aligned_zeros(USED, SECOND)
     units, slopes = (tuple(aligned_zeros(BATCH, width) for width in widths) for widths in (WIDTHS, WIDTHS[1:]))
-    network = Network(weights, gradients, squares, np.zeros(1), matrices, matrix_gradients, turned, units, slopes)
+    network = ContextNetwork(
+        weights, gradients, squares, np.zeros(1), matrices, matrix_gradients, turned, units, slopes
+    )
     transpose(network)
     return network
 
@@ -55,7 +57,7 @@ def _clear(matrix: Array, count: int) -> None:
 
 
 @kernel
-def forward(network: Network, count: int) -> None:
+def forward(network: ContextNetwork, count: int) -> None:
     """Compute the outputs of the first `count` inputs."""
     for layer in range(3):
         before, after = network.units[layer], network.units[layer + 1]
@@ -69,7 +71,7 @@ def forward(network: Network, count: int) -> None:
 
 
 @kernel
-def backward(network: Network, count: int) -> None:
+def backward(network: ContextNetwork, count: int) -> None:
     """Add to the gradients, given the slopes of the outputs."""
     for layer in range(2, -1, -1):
         units, slopes = network.units[layer], network.slopes[layer]
@@ -86,7 +88,7 @@ def backward(network: Network, count: int) -> None:
 
 
 @kernel
-def update(network: Network, rate: float) -> None:
+def update(network: ContextNetwork, rate: float) -> None:
     """Take a step of RMSprop, and clear the gradients."""
     network.updates[0] += 1
     share, step = np.float32(max(1 / network.updates[0], 0.002)), np.float32(rate)
@@ -100,7 +102,7 @@ def update(network: Network, rate: float) -> None:
 
 
 @kernel
-def transpose(network: Network) -> None:
+def transpose(network: ContextNetwork) -> None:
     for layer in range(2):
         matrix, turned = network.matrices[layer + 1], network.turned[layer]
         for row in range(len(turned)):

@@ -6,17 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fasthp.codec.layout import Piece, Placement, cut, place_on_grid
+from fasthp.codec.placement import Piece, Placement, cut, place_on_grid
 from fasthp.errors import InputError
 from fasthp.evaluation.metrics import Errors, measure
-from fasthp.io.source import BLOCK_TILES, TILE, Source
+from fasthp.io.source import BLOCK_TILES, Source
 from fasthp.progress import Progress
+from fasthp.sphere.grids import TILE
 
 SAMPLE = 1 << 20  # pixels to tune on
 
 
 @dataclass
-class Field:
+class FieldSurvey:
     truth: Errors = field(default_factory=Errors)  # of its valid values, each counting once
     binary: bool = True
     busiest: tuple[float, int, int] = (
@@ -58,9 +59,9 @@ def all_pieces(source: Source, progress: Progress) -> Iterator[list[Piece]]:
             progress.advance((stop - start) * TILE)
 
 
-def survey(source: Source, progress: Progress) -> tuple[list[Field], int]:
+def survey(source: Source, progress: Progress) -> tuple[list[FieldSurvey], int]:
     """Return the fields, and the pixels of all steps: for a partial map, those that it lists."""
-    fields, listed, per_step = [Field() for _ in source.info.columns], 0, len(cut(source.tiles))
+    fields, listed, per_step = [FieldSurvey() for _ in source.info.columns], 0, len(cut(source.tiles))
     for place, pieces in enumerate(all_pieces(source, progress)):
         listed += int(np.any([piece.valid for piece in pieces], axis=0).sum())
         for known, piece in zip(fields, pieces, strict=True):
@@ -76,7 +77,7 @@ def survey(source: Source, progress: Progress) -> tuple[list[Field], int]:
     return fields, listed if source.info.partial else source.info.npix * source.info.steps
 
 
-def samples(source: Source, fields: dict[int, Field]) -> Iterator[tuple[int, Piece]]:
+def samples(source: Source, fields: dict[int, FieldSurvey]) -> Iterator[tuple[int, Piece]]:
     """Yield each field's place, and a part of its busiest piece."""
     for step, number in sorted({known.busiest[1:] for known in fields.values()}):
         pieces = read_piece(source.at(step), *cut(source.tiles)[number])

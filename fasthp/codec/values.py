@@ -11,9 +11,9 @@ import numpy as np
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.bits import decode_bits, decode_mask
 from fasthp.codec.entropy import unpack
-from fasthp.codec.layout import Piece, Placement
-from fasthp.codec.prior import load_prior
-from fasthp.codec.pyramid import Scheme, code_pyramid
+from fasthp.codec.placement import Piece, Placement
+from fasthp.codec.planes import Scheme, code_pyramid
+from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import ROUNDED, TRELLIS
 from fasthp.errors import InputError
 
@@ -22,7 +22,7 @@ MOST_TIGHTENING, MOST_PACE = 8, 8
 _HEAD = struct.Struct("<BBBbb??II")  # the scheme, whether no value is negative, the step, and the count of exceptions
 
 
-class Pyramid(NamedTuple):
+class CodedLevels(NamedTuple):
     scheme: Scheme
     step: float  # as `storable` leaves it
     never_negative: bool
@@ -95,7 +95,7 @@ def decode_values(placement: Placement, valid: Array, dtype: np.dtype, data: byt
         raise InputError(f"a piece is malformed ({error})") from error
 
 
-def _parse_pyramid(data: bytes, pixels: int, dtype: np.dtype) -> Pyramid:
+def _parse_pyramid(data: bytes, pixels: int, dtype: np.dtype) -> CodedLevels:
     *fields, never_negative, step_bits, count = _HEAD.unpack_from(data)
     scheme, step, rest = Scheme(*fields), float(np.uint64(step_bits << 32).view(np.float64)), data[_HEAD.size :]
     known = scheme.quantiser <= TRELLIS and scheme.tightening <= MOST_TIGHTENING and scheme.pace <= MOST_PACE
@@ -105,10 +105,10 @@ def _parse_pyramid(data: bytes, pixels: int, dtype: np.dtype) -> Pyramid:
     gaps, exceptions = np.zeros(0, np.int64), np.zeros(0, dtype)
     if count:
         (gaps, exceptions), rest = _inflate(rest, count, [np.dtype(np.uint32), dtype])
-    return Pyramid(scheme, step, never_negative, rest, np.cumsum(gaps, dtype=np.int64), exceptions)
+    return CodedLevels(scheme, step, never_negative, rest, np.cumsum(gaps, dtype=np.int64), exceptions)
 
 
-def _decode_pyramid(placement: Placement, valid: Array, dtype: np.dtype, pyramid: Pyramid) -> Array:
+def _decode_pyramid(placement: Placement, valid: Array, dtype: np.dtype, pyramid: CodedLevels) -> Array:
     prior = load_prior(pyramid.scheme.quantiser)
     tape = unpack(pyramid.stream, prior.tables, math.prod(placement.shape))
     planes = code_pyramid(pyramid.scheme, placement.spread(valid), prior.predictors(), tape, None)

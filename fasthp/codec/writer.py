@@ -12,23 +12,57 @@ from typing import IO
 
 import numpy as np
 
-from fasthp.codec.container import Writer, pack_json
 from fasthp.codec.encoder import Aim, Tuning, encode_piece, tune
-from fasthp.codec.header import Header, count_streams, describe_field
-from fasthp.codec.layout import Piece
-from fasthp.codec.pieces import Field, all_pieces, samples, survey
+from fasthp.codec.envelope import Writer, pack_json
+from fasthp.codec.pieces import FieldSurvey, all_pieces, samples, survey
+from fasthp.codec.placement import Piece, in_threads
+from fasthp.codec.reader import Header, count_streams, describe_field
 from fasthp.codec.request import Request
-from fasthp.codec.sizing import StepSearch
-from fasthp.codec.threads import in_threads
 from fasthp.errors import InputError
-from fasthp.io.map_info import Column
-from fasthp.io.outputs import atomic_output
-from fasthp.io.source import TILE, Source
+from fasthp.io.files import atomic_output
+from fasthp.io.source import Column, Source
 from fasthp.progress import Progress
+from fasthp.sphere.grids import TILE
 
 DEFAULT_SHARE = 0.01  # of a field's standard deviation
 _SLACKS = {1: 0.03, 2: 0.01, 3: 0.005}  # by effort: how far below its size a file may stay
 Blobs = tuple[bytes, bytes]  # the mask and the values of one field in one piece
+_MOST_TRIES = 14
+
+
+class StepSearch:
+    """Size falls as the step grows, nearly as a power of it but not smoothly. `step` is the next one to try."""
+
+    def __init__(self, step: float, finest: float, coarsest: float, slack: float) -> None:
+        self._finest, self._coarsest, self._slack = finest, coarsest, slack
+        self._tried: list[tuple[float, int]] = []
+        self.step, self.done = min(max(step, finest), coarsest), False
+
+    def forget(self) -> None:
+        """Drop the sizes so far, which other settings gave."""
+        self._tried.clear()
+
+    def record(self, size: int, allowed: float) -> None:
+        """Take the size that `step` gave."""
+        self._tried.append((self.step, size))
+        at_limit = self.step <= self._finest if size <= allowed else self.step >= self._coarsest
+        late = len(self._tried) >= _MOST_TRIES
+        fitted = any(size <= allowed for _, size in self._tried)
+        self.done = allowed * (1 - self._slack) <= size <= allowed or at_limit or (late and fitted)
+        wanted = self.step * 4 if late else self._aim(max(allowed, 1) * (1 - self._slack / 2))
+        self.step = min(max(wanted, self._finest), self._coarsest)
+
+    def _aim(self, wanted: float) -> float:
+        """In logarithms, go between the latest tries on each side of `wanted`, or else on from the last two."""
+        *earlier, (step, excess) = ((math.log(step), math.log(size / wanted)) for step, size in self._tried)
+        across = [(at, other) for at, other in earlier if other * excess < 0]
+        if across:
+            at, other = across[-1]
+            move = (at - step) * min(max(excess / (excess - other), 0.03), 0.97)
+        else:
+            slopes = ((other - excess) / (at - step) for at, other in reversed(earlier) if abs(at - step) > 0.05)
+            move = min(max(-excess / min(next(slopes, -1), -0.02), -4), 4)
+        return math.exp(min(step + move, 709))
 
 
 @dataclass(frozen=True)
@@ -68,7 +102,7 @@ def _progress(source: Source, task: str, shown: bool) -> Progress:
     return Progress(task, source.info.steps * len(source.tiles) * TILE, shown=shown)
 
 
-def _bound(request: Request, column: Column, known: Field, given: float | None) -> float | None:
+def _bound(request: Request, column: Column, known: FieldSurvey, given: float | None) -> float | None:
     kept_exact = known.binary or (np.dtype(column.dtype).kind != "f" and not request.lossy_integers)
     if kept_exact or not known.truth.low < known.truth.high:
         return 0.0
@@ -78,11 +112,11 @@ def _bound(request: Request, column: Column, known: Field, given: float | None) 
     return float(Context(3, ROUND_DOWN).create_decimal(DEFAULT_SHARE * _deviation(known)))
 
 
-def _deviation(known: Field) -> float:
+def _deviation(known: FieldSurvey) -> float:
     return known.truth.std if math.isfinite(known.truth.std) else 0.0
 
 
-def _tuned(source: Source, fields: list[Field], aims: dict[int, Aim], effort: int) -> dict[int, Aim]:
+def _tuned(source: Source, fields: list[FieldSurvey], aims: dict[int, Aim], effort: int) -> dict[int, Aim]:
     if effort != 2:
         return {place: aim._replace(tuning=Tuning() if effort == 1 else None) for place, aim in aims.items()}
 
@@ -110,7 +144,7 @@ def _write(stream: IO[bytes], header: Header, pieces: Iterable[Blobs]) -> None:
     writer.finish(*header.sections())
 
 
-def _new_search(known: Field, column: Column, request: Request) -> StepSearch:
+def _new_search(known: FieldSurvey, column: Column, request: Request) -> StepSearch:
     largest = max(abs(known.truth.low), abs(known.truth.high))
     finest = max(largest * (2**-26 if column.float_dtype == np.float32 else 2**-36), 1e-300)
     first = _deviation(known) * 0.3 / 2 ** (request.bpp or 0)
@@ -118,7 +152,7 @@ def _new_search(known: Field, column: Column, request: Request) -> StepSearch:
 
 
 def _fit_size(
-    source: Source, header: Header, fields: list[Field], request: Request, values: int, progress: bool
+    source: Source, header: Header, fields: list[FieldSurvey], request: Request, values: int, progress: bool
 ) -> list[Blobs]:
     """Code the map until it fits. Its lossy fields share equally what the exact ones, masks and header leave."""
     budget = math.floor((request.bpp or 0) * values / 8)

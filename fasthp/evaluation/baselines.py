@@ -1,72 +1,142 @@
-"""What users would do instead of a fit."""
+"""Classical interpolation to another grid, or to other times.
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+Values are [..., pixels] in storage order, and results are float64. NaN is missing, and is never blended in: a target
+pixel is NaN just where its centre lies in a missing pixel, or outside the grid.
+"""
+
+import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from fasthp.evaluation.interpolation import bilinear, cubic, harmonic, linear_in_time
-from fasthp.evaluation.neighbours import mean_around, mean_of_nearest, neighbour_mean
-from fasthp.io.source import TILE, Source, read_whole, tile_pixels
-from fasthp.models.normalisation import Normalisation
-from fasthp.sphere.grids import Healpix, LatLon, Scattered
-from fasthp.training.holdout import Holdout
+from fasthp.errors import InputError
+from fasthp.evaluation.neighbours import BLOCK
+from fasthp.evaluation.neighbours import neighbour_mean as neighbour_mean
+from fasthp.sphere.grids import Grid, Healpix, LatLon
+from fasthp.sphere.pixels import containing
 
-__all__ = ["bilinear", "cubic", "harmonic", "linear_in_time", "neighbour_mean", "neighbour_mean_errors"]
+Interpolant = Callable[[np.ndarray], np.ndarray]  # from pixels of the target grid to values
+_REACH = 16  # pixels, past which a value has next to no effect on an interpolant
 
 
-def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Normalisation, threads: int) -> np.ndarray:
-    """Fill each held-out pixel of one map with the mean of its known neighbours, or with none, the map's mean.
+def bilinear(grid: Healpix | LatLon, values: np.ndarray, target_grid: Grid) -> np.ndarray:
+    """Interpolate between the four pixels around each target, as `healpy.get_interp_val` does on HEALPix."""
+    if isinstance(grid, LatLon):
+        return _regrid(grid, values, target_grid, lambda column: _spline(grid, column, target_grid, 1))
+    import healpy
 
-    Return [2, columns]: the sum of area times squared error, in normalised units, and the sum of the areas.
+    def interpolant(column: np.ndarray) -> Interpolant:
+        return lambda pixels: healpy.get_interp_val(column, *target_grid.centres(pixels), nest=grid.stored_nest)
+
+    return _regrid(grid, values, target_grid, interpolant)
+
+
+def cubic(grid: LatLon, values: np.ndarray, target_grid: Grid) -> np.ndarray:
+    """Interpolate by a bicubic spline, which on a global grid goes round in longitude and across the poles."""
+    if not isinstance(grid, LatLon):
+        raise InputError(f"a cubic spline needs a latitude-longitude grid, not one of {grid}")
+    return _regrid(grid, values, target_grid, lambda column: _spline(grid, column, target_grid, 3))
+
+
+def harmonic(grid: Healpix, values: np.ndarray, target_grid: Healpix, *, lmax: int | None = None) -> np.ndarray:
+    """Interpolate by spherical harmonics up to `lmax`, by default healpy's 3 Nside - 1.
+
+    RingPixels are means on both grids. On a map with much power at its pixel scale, 3.25 Nside is up to a fifth better.
     """
-    grid = source.info.grid
-    if isinstance(grid, Scattered):
-        return _errors_at_points(source, grid, holdout, normalisation)
-    return _errors_on_grid(source, grid, holdout, normalisation, threads)
+    if not (isinstance(grid, Healpix) and isinstance(target_grid, Healpix)):
+        raise InputError(f"harmonic interpolation goes from HEALPix to HEALPix, not from {grid} to {target_grid}")
+    import healpy
+
+    lmax = 3 * min(grid.nside, target_grid.nside) - 1 if lmax is None else lmax
+    window = _pixel_window(target_grid.nside, lmax) / _pixel_window(grid.nside, lmax)
+
+    def interpolant(column: np.ndarray) -> Interpolant:
+        rings = healpy.reorder(column, n2r=True) if grid.stored_nest else column
+        coefficients = healpy.almxfl(healpy.map2alm(rings, lmax, iter=3), window)
+        rings = healpy.alm2map(coefficients, target_grid.nside)
+        return (healpy.reorder(rings, r2n=True) if target_grid.stored_nest else rings).take
+
+    return _regrid(grid, values, target_grid, interpolant)
 
 
-def _errors_on_grid(
-    source: Source, grid: Healpix | LatLon, holdout: Holdout, normalisation: Normalisation, threads: int
+def linear_in_time(times: np.ndarray, values: np.ndarray, new_times: np.ndarray) -> np.ndarray:
+    """Interpolate `values` [times, ...] at rising `times` to [new_times, ...].
+
+    Each pixel goes straight between the nearest steps that know it, and keeps its value beyond the first and last.
+    """
+    times, last = np.asarray(times, np.float64), len(times) - 1
+    rows = np.asarray(values).reshape(len(times), -1)
+    steps, known, pixels = np.arange(len(times), dtype=np.int32)[:, None], ~np.isnan(rows), np.arange(rows.shape[1])
+    known_before = np.maximum.accumulate(np.where(known, steps, -1))
+    known_after = np.minimum.accumulate(np.where(known, steps, last + 1)[::-1])[::-1]
+    result = np.empty((len(new_times), len(pixels)))
+    for row, time in zip(result, new_times, strict=True):
+        before = known_before[max(np.searchsorted(times, time, "right") - 1, 0)]
+        after = known_after[min(np.searchsorted(times, time), last)]
+        before, after = np.where(before < 0, after, before).clip(0, last), np.where(after > last, before, after)
+        share = ((time - times[before]) / np.where(after > before, times[after] - times[before], np.inf)).clip(0, 1)
+        row[:] = (1 - share) * rows[before, pixels] + share * rows[after, pixels]
+    return result.reshape(len(new_times), *np.shape(values)[1:])
+
+
+def _regrid(
+    grid: Healpix | LatLon, values: np.ndarray, target: Grid, interpolant: Callable[[np.ndarray], Interpolant]
 ) -> np.ndarray:
-    blocks = source.blocks()
-    starts = TILE * np.array([start for start, _ in blocks])
-
-    @lru_cache(maxsize=4 * threads + 8)
-    def normalised(index: int) -> np.ndarray:
-        values = source.read(*blocks[index])
-        normalisation.apply(torch.from_numpy(values))
-        return values.reshape(len(values), -1)
-
-    def known_values(pixels: np.ndarray) -> np.ndarray:
-        tile = np.searchsorted(source.tiles, pixels // TILE).clip(max=len(source.tiles) - 1)
-        known = (source.tiles[tile] == pixels // TILE) & ~holdout.hides(torch.from_numpy(pixels)).numpy()
-        place = tile * TILE + pixels % TILE
-        block = np.searchsorted(starts, place, "right") - 1
-        values = np.full((len(source.info.columns), *pixels.shape), np.nan, np.float32)
-        for index in np.flatnonzero(np.bincount(block[known])):
-            inside = known & (block == index)
-            values[:, inside] = normalised(index)[:, place[inside] - starts[index]]
-        return values
-
-    def score(index: int) -> np.ndarray:
-        pixels, truth = tile_pixels(source.tiles[slice(*blocks[index])]), normalised(index)
-        hidden = holdout.hides(torch.from_numpy(pixels)).numpy() & ~np.isnan(truth).all(0)
-        return _totals(mean_around(grid, pixels[hidden], known_values), truth[:, hidden], grid.areas(pixels[hidden]))
-
-    with ThreadPoolExecutor(threads) as pool:
-        return np.sum(list(pool.map(score, range(len(blocks)))), axis=0)
+    """Give `interpolant` each column with no gaps and a size of about 1, and blank the gaps again in its answer."""
+    if np.shape(values)[-1] != grid.size:
+        raise InputError(f"a map of {grid} has {grid.size:,} values, not {np.shape(values)[-1]:,}")
+    columns = np.reshape(values, (-1, grid.size))
+    result = np.full((len(columns), target.size), np.nan)
+    for column, out in zip(columns, result, strict=True):
+        known = np.append(~np.isnan(column), False)  # the last entry answers for -1, which is outside the grid
+        if not known.any():
+            continue
+        mean = np.nanmean(column, dtype=np.float64)
+        filled = np.nan_to_num(neighbour_mean(grid, column, depth=_REACH) - mean)
+        scale = np.abs(filled).max() or 1.0
+        evaluate = interpolant(filled / scale)
+        for start in range(0, target.size, BLOCK):
+            pixels = np.arange(start, min(start + BLOCK, target.size))
+            pixels = pixels[known[containing(grid, *map(torch.from_numpy, target.centres(pixels))).numpy()]]
+            if pixels.size:
+                out[pixels] = mean + scale * evaluate(pixels)
+    return result.reshape(*np.shape(values)[:-1], target.size)
 
 
-def _errors_at_points(source: Source, grid: Scattered, holdout: Holdout, normalisation: Normalisation) -> np.ndarray:
-    values = read_whole(source)
-    normalisation.apply(torch.from_numpy(values))
-    hidden = np.flatnonzero(holdout.hides(torch.arange(grid.size)).numpy())
-    truth, values[:, hidden] = values[:, hidden], np.nan
-    return _totals(np.stack([mean_of_nearest(grid, column, hidden) for column in values]), truth, grid.areas(hidden))
+def _spline(grid: LatLon, values: np.ndarray, target: Grid, degree: int) -> Interpolant:
+    from scipy.interpolate import RectBivariateSpline
+
+    theta, rows, columns = grid.theta, values.reshape(grid.shape), np.arange(grid.count)
+    middle = (grid.period or grid.count - 1) / 2
+    if grid.period:
+        theta, rows = _across_the_poles(grid, rows[:, : grid.period])
+        columns = np.arange(-_REACH, grid.period + _REACH)
+        rows = rows[:, columns % grid.period]
+    spline = RectBivariateSpline(theta, columns, rows, kx=min(degree, len(theta) - 1), ky=min(degree, len(columns) - 1))
+
+    def evaluate(pixels: np.ndarray) -> np.ndarray:
+        at_theta, at_phi = target.centres(pixels)
+        east_of_middle = (np.degrees(at_phi) - grid.west - middle * grid.step + 180) % 360 - 180
+        return spline.ev(at_theta, middle + east_of_middle / grid.step)
+
+    return evaluate
 
 
-def _totals(estimates: np.ndarray, truth: np.ndarray, areas: np.ndarray) -> np.ndarray:
-    errors = np.nan_to_num(estimates) - truth  # the map's mean is 0
-    return np.stack([np.nansum(errors**2 * areas, 1), (~np.isnan(errors) * areas).sum(1)])
+def _across_the_poles(grid: LatLon, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Continue each meridian with the opposite one, beyond each pole that the grid reaches."""
+    theta, period = grid.theta, rows.shape[1]
+    turns = period // 2, (period + 1) // 2  # with an odd period, the opposite meridian lies between two columns
+    opposite = (np.roll(rows, turns[0], 1) + np.roll(rows, turns[1], 1)) / 2
+    north = np.flatnonzero((theta > 1e-6) & (grid.row_edges[0] == 0))[:_REACH][::-1]
+    south = np.flatnonzero((theta < math.pi - 1e-6) & (grid.row_edges[-1] == math.pi))[::-1][:_REACH]
+    extended = np.concatenate([-theta[north], theta, 2 * math.pi - theta[south]])
+    return extended, np.concatenate([opposite[north], rows, opposite[south]])
+
+
+def _pixel_window(nside: int, lmax: int) -> np.ndarray:
+    """Return the window of a disc with a square pixel's second moment. healpy's own tables need a download."""
+    from scipy.special import j1
+
+    phase = (np.arange(lmax + 1) + 0.5) * math.sqrt(math.pi) / (3 * nside)
+    return 2 * j1(phase) / phase

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fasthp.evaluation.summary import psnr
 from fasthp.sphere.grids import Grid
+from fasthp.summary import psnr
 
 
 @dataclass(frozen=True)

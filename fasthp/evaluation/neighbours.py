@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fasthp.io.source import BLOCK_TILES, TILE
-from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered
+from fasthp.io.source import BLOCK_TILES
+from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Scattered
 from fasthp.sphere.pixels import unit_vectors
 
 BLOCK = BLOCK_TILES * TILE

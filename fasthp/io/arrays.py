@@ -6,14 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fasthp.errors import InputError
-from fasthp.io.choices import nside_of
-from fasthp.io.coding import Coding
-from fasthp.io.locations import naming
-from fasthp.io.map_info import Column, MapInfo, check_columns, check_nside, is_numeric
+from fasthp.io.cf.output_axes import in_user_order
+from fasthp.io.files import naming
 from fasthp.io.masks import MaskedMap
-from fasthp.io.ordering import in_user_order
-from fasthp.io.source import HeldMap, Source
-from fasthp.io.table import ArrayTable, TableMap
+from fasthp.io.source import Column, HeldMap, MapInfo, Source, check_columns, check_nside, is_numeric
+from fasthp.io.table import ArrayTable, Coding, TableMap, nside_of
 from fasthp.sphere.grids import Healpix
 
 

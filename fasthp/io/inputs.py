@@ -12,14 +12,12 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.io.arrays import array_map as array_map
 from fasthp.io.arrays import array_mask
-from fasthp.io.choices import Choices, UnknownOrderingError, find_column, list_columns
-from fasthp.io.description import describe_map, open_anyhow
-from fasthp.io.locations import is_url, naming
-from fasthp.io.map_info import MapInfo
+from fasthp.io.files import format_size, is_url, is_zarr_store, naming, size_on_disk
 from fasthp.io.masks import apply_mask
-from fasthp.io.outputs import is_zarr_store
-from fasthp.io.source import Source
-from fasthp.io.table import StoredMap
+from fasthp.io.source import MapInfo, Source, ordering_name
+from fasthp.io.table import Choices, StoredMap, TableMap, UnknownOrderingError, find_column, list_columns
+from fasthp.io.times import describe_times
+from fasthp.sphere.grids import Healpix, LatLon
 
 Fields = str | int | Sequence[str | int] | None
 
@@ -105,16 +103,6 @@ def describe(path: str | Path) -> list[str]:
     return [f"{path}: {first.kind}{size}", *lines]
 
 
-def size_on_disk(path: str | Path) -> int:
-    """Return the bytes in a file, or in all the files of a store."""
-    return sum(file.stat().st_size for file in (Path(path), *Path(path).rglob("*")) if file.is_file())
-
-
-def format_size(size: int) -> str:
-    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
-    return f"{size / scale:.1f} {unit}"
-
-
 def _open(data: Any, choices: Choices, mask: Any) -> Source:
     with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
         stored = _choose_map(_find_maps(data), choices)
@@ -124,7 +112,7 @@ def _open(data: Any, choices: Choices, mask: Any) -> Source:
 
 def _find_maps(data: Any) -> Sequence[StoredMap]:
     if _is_xarray(data):
-        from fasthp.io.xarray_reader import open_object
+        from fasthp.io.cf.xarray_reader import open_object
 
         return [open_object(data)]
     path = Path(data)
@@ -132,7 +120,7 @@ def _find_maps(data: Any) -> Sequence[StoredMap]:
         return _find_in_file(path)
     if not is_url(data) and not is_zarr_store(path):
         raise InputError("this folder is not a Zarr store, or its conversion did not finish")
-    from fasthp.io.zarr_reader import open_zarr
+    from fasthp.io.zarr.zarr_map import open_zarr
 
     return [open_zarr(os.fspath(data))]
 
@@ -141,19 +129,19 @@ def _find_in_file(path: Path) -> Sequence[StoredMap]:
     with path.open("rb") as file:
         start = file.read(1024)
     if start.startswith((b"SIMPLE", b"\x1f\x8b")):
-        from fasthp.io.fits_reader import find_maps
+        from fasthp.io.fits.fits_map import find_maps
 
         return find_maps(path)
     if start.startswith((b"\x89HDF", *_CLASSIC_NETCDF)):
-        from fasthp.io.xarray_reader import open_netcdf
+        from fasthp.io.cf.xarray_reader import open_netcdf
 
         return [open_netcdf(path, classic=start.startswith(_CLASSIC_NETCDF))]
     if path.suffix.lower() in _TEXT_SUFFIXES:
-        from fasthp.io.points_map import PointsMap
+        from fasthp.io.points import PointsMap
 
         return [PointsMap(path)]
     if b"GRIB" in start:  # a bulletin's heading may come first
-        from fasthp.io.xarray_reader import open_grib
+        from fasthp.io.cf.xarray_reader import open_grib
 
         return open_grib(path)
     raise InputError("this is neither a FITS file nor NetCDF, GRIB, a Zarr store or a table whose name ends in .csv")
@@ -221,3 +209,56 @@ def _on_host(values: Any) -> Any:
     if torch is None or not isinstance(values, torch.Tensor):
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def describe_map(stored: StoredMap) -> list[str]:
+    names, lines = stored.names(), []
+    for part in stored.parts():
+        # Names may repeat in a FITS table, which is all one part.
+        places = list(range(len(names))) if part == names else [names.index(name) for name in part]
+        source, ordered = open_anyhow(stored, places)
+        info, width = source.info, max(map(len, part))
+        title = "map" if stored.number is None else f"{stored.number_name} {stored.number}"
+        lines.append(f"{title}: {', '.join(_facts(source, ordered))}")
+        lines += [f"  {note}" for note in (*source.notes, *_time_facts(info), *stored.extra_dimensions(part[0]))]
+        for place, column in zip(places, info.columns, strict=True):
+            lines.append(f"  {place:>2}  {column.name:<{width}}  {column.dtype:<7}  {column.unit}".rstrip())
+    return ["".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line) for line in lines]
+
+
+def open_anyhow(stored: StoredMap, places: list[int]) -> tuple[Source, bool]:
+    """Open columns with no choice from the user, and say whether the ordering is the file's own."""
+    try:
+        return stored.open(Choices(places, first_of_each=True)), True
+    except UnknownOrderingError:  # any ordering will do to learn the rest
+        return stored.open(Choices(places, ordering="ring", first_of_each=True)), False
+
+
+def _facts(source: Source, ordered: bool) -> list[str]:
+    info, grid = source.info, source.info.grid
+    if isinstance(grid, Healpix):
+        first = source.at(0)
+        listed = f"{first.listed_count:,} of " if info.partial and isinstance(first, TableMap) else ""
+        ordering = ordering_name(grid.nest) if ordered else "ordering not stated"
+        return [
+            str(grid),
+            ordering,
+            f"frame {info.cards.get('COORDSYS', 'not stated')}",
+            f"{listed}{grid.size:,} pixels",
+        ]
+    if isinstance(grid, LatLon):
+        east = grid.west + grid.step * (grid.count - 1)
+        return [
+            str(grid),
+            f"latitude {grid.lats[-1]:g} to {grid.lats[0]:g}",
+            f"longitude {grid.west:g} to {east:g}{'' if grid.period else ' (regional)'}",
+            *["cell means"] * grid.means,
+        ]
+    return [str(grid)]
+
+
+def _time_facts(info: MapInfo) -> list[str]:
+    if info.times is None:
+        return []
+    calendar = "" if info.times.calendar == "standard" else f", {info.times.calendar} calendar"
+    return [f"time: {describe_times(info.times)} ({info.times.units or 'no unit'}{calendar})"]

@@ -10,13 +10,17 @@ from copy import copy
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cards import frame
-from fasthp.io.locations import naming
-from fasthp.io.map_info import MapInfo
+from fasthp.io.files import naming
 from fasthp.io.ordering import pieces
-from fasthp.io.source import BLOCK_TILES, TILE, Series, Source, tile_pixels
+from fasthp.io.source import BLOCK_TILES, Cards, MapInfo, Series, Source, tile_pixels
 from fasthp.io.times import convert_times, find_steps
-from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered, same_pixels
+from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Scattered, same_pixels
+
+_FRAMES = {
+    "Galactic": ("G", "GAL", "GALACTIC"),
+    "ecliptic": ("E", "ECL", "ECLIPTIC"),
+    "equatorial": ("C", "Q", "CEL", "CELESTIAL", "EQ", "EQU", "EQUATORIAL", "ICRS", "FK5", "J2000"),
+}
 
 
 def apply_mask(source: Source, mask: Source) -> Source:
@@ -121,3 +125,11 @@ def _containing(grid: Grid, pixels: np.ndarray, other: Healpix | LatLon) -> np.n
     from fasthp.sphere.pixels import containing
 
     return containing(other, *map(torch.from_numpy, grid.centres(pixels))).numpy()
+
+
+def frame(cards: Cards) -> str | None:
+    """Return one name for all the spellings of a frame, or None if the cards give none."""
+    stated = str(cards.get("COORDSYS", "")).strip().upper()
+    if stated in ("", "UNKNOWN"):
+        return None
+    return next((name for name, spellings in _FRAMES.items() if stated in spellings), stated)

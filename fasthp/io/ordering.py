@@ -1,20 +1,14 @@
-"""Storage order, RING, NESTED and an input's own axes. healpy is slow to import, so only reordering loads it."""
+"""Storage order, RING and NESTED. healpy is slow to import, so only reordering loads it."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from fasthp.io.map_info import MapInfo, check_nside
-from fasthp.io.source import TILE, Source
-from fasthp.io.threads import consume_in_threads
+from fasthp.io.source import Source
 from fasthp.progress import Progress
-from fasthp.sphere.grids import LatLon
+from fasthp.sphere.grids import TILE
 
 Piece = tuple[np.ndarray, np.ndarray]  # pixels [n] and their values [columns, n]
-
-
-def ordering_name(nest: bool) -> str:
-    return "NESTED" if nest else "RING"
 
 
 def nest_to_ring(nside: int, pixels: np.ndarray) -> np.ndarray:
@@ -40,38 +34,3 @@ def blocks_with_progress(source: Source, task: str, *, shown: bool) -> Iterator[
 def pieces(source: Source, *, progress: bool = False) -> Iterator[Piece]:
     """Yield the whole map in storage order, reading in the caller's thread only."""
     return (source.read_pixels(*block) for block in blocks_with_progress(source, "writing", shown=progress))
-
-
-def to_array(source: Source, *, nest: bool) -> np.ndarray:
-    """Return the whole map as a full-sky array [columns, npix], NaN where missing."""
-    info = source.info
-    check_nside(info.nside, nest=nest)
-    whole = np.full((len(info.columns), info.npix), np.nan, info.read_dtype)
-
-    def place(piece: Piece) -> None:
-        pixels, values = piece
-        if nest != info.stored_nest:
-            pixels = nest_to_ring(info.nside, pixels)
-        for row, column in zip(whole, values, strict=True):
-            row[pixels] = column
-
-    consume_in_threads(place, pieces(source), most_threads=8)
-    return whole
-
-
-def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
-    """Return latitude-longitude values [..., npix] as [..., rows, columns], with the input's axes and directions.
-
-    On another grid than the input's, rows come first and run as the input's do, and columns run east. Values on a
-    grid of another kind are returned as they are.
-    """
-    from fasthp.io.frames import output_flips, own_flips
-    from fasthp.io.record import Record
-
-    if not isinstance(info.grid, LatLon):
-        return values
-    values, record = values.reshape(*values.shape[:-1], *info.grid.shape), Record.from_json(info.dataset)
-    if (flips := own_flips(record, info.grid)) is None:
-        return np.ascontiguousarray(values[..., *output_flips(record, info.grid)])
-    lat, lon = map(record.dims.index, record.space)
-    return np.ascontiguousarray(values[..., *flips] if lat < lon else values[..., *flips].swapaxes(-1, -2))

@@ -17,12 +17,11 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Ellipse
 
-from fasthp.io.map_info import MapInfo
+from fasthp.io.files import atomic_output
 from fasthp.io.ordering import blocks_with_progress
-from fasthp.io.outputs import atomic_output
-from fasthp.io.source import TILE, Source
+from fasthp.io.source import MapInfo, Source
 from fasthp.io.times import format_time
-from fasthp.sphere.grids import Healpix, LatLon
+from fasthp.sphere.grids import TILE, Healpix, LatLon
 
 MISSING_GREY = "0.6"
 _PANEL_INCHES = (6.0, 4.1)

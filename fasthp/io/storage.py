@@ -87,3 +87,15 @@ class _Survey:
             return Storage(self._marked, max(self._free, key=abs))
         wider = np.result_type(self._marked, np.int8 if self._marked.kind == "u" else f"u{self._marked.itemsize}")
         return Storage(wider, np.iinfo(wider).min if wider.kind == "i" else None)
+
+
+def unique_names(names: Sequence[str], taken: Sequence[str], *, any_case: bool = True) -> list[str]:
+    """Append `_` to the names that are taken. Some disks and programs ignore letter case."""
+    key = str.casefold if any_case else str
+    used, unique = set(map(key, taken)), []
+    for name in names:
+        while key(name) in used:
+            name += "_"
+        used.add(key(name))
+        unique.append(name)
+    return unique

@@ -1,17 +1,116 @@
-"""A map whose values are the columns of a table: what FITS files, Zarr stores and arrays share."""
+"""What every stored map shares: columns of coded numbers in a table, and the user's choice among them."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.choices import Choices
-from fasthp.io.coding import Coding, blank_unusable
-from fasthp.io.map_info import MapInfo
 from fasthp.io.ordering import nest_to_ring, ring_to_nest
-from fasthp.io.source import TILE, Source, all_tiles
+from fasthp.io.source import UNSEEN, MapInfo, Source, all_tiles, ordering_name
+from fasthp.sphere.grids import TILE
+
+# healpy's tolerance, which also catches a float32 UNSEEN that was widened to float64.
+_UNSEEN_LOW, _UNSEEN_HIGH = UNSEEN * (1 + 1e-5), UNSEEN * (1 - 1e-5)
+_IS_NESTED = {"ring": False, "nest": True, "nested": True}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """A value is `stored * scale + offset`, and is missing where the stored number is one of `fills`."""
+
+    stored: np.dtype
+    fills: tuple[float, ...] = ()
+    scale: float = 1
+    offset: float = 0
+    logical: bool = False  # FITS stores truth as the letters T and F
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """The type of the values."""
+        if self.logical:
+            return np.dtype(bool)
+        if self._flips_sign:
+            return np.dtype(f"{'u' if self.stored.kind == 'i' else 'i'}{self.stored.itemsize}")
+        return np.dtype(np.float64) if self._packed else self.stored.newbyteorder("=")
+
+    @cached_property
+    def sentinels(self) -> tuple[int, ...]:
+        """The integers that mean missing in the result of `exact`."""
+        return tuple(int(fill) + int(self.offset) for fill in self._fills) if self.dtype.kind in "iu" else ()
+
+    def is_plain(self, dtype: np.dtype) -> bool:
+        """Whether the stored numbers are the values, of this float type, but for `blank_unusable`."""
+        return self.dtype == dtype and not self._packed and not self._fills
+
+    def exact(self, stored: np.ndarray) -> np.ndarray:
+        """Return the values as a new array of `dtype`. Missing floats are NaN; integers keep their sentinels."""
+        if self.logical:
+            return stored == ord("T")
+        values = stored.astype(self.dtype)
+        if self._flips_sign:
+            values ^= self.dtype.type(self.offset)
+        elif self._packed:
+            values = values * self.scale + self.offset
+        if self.dtype.kind == "f":
+            for fill in self._fills:
+                values[stored == fill] = np.nan
+            blank_unusable(values)
+        return values
+
+    def floats(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """Return the values as a new array of `dtype`, NaN where missing."""
+        exact = self.exact(stored)
+        values = exact.astype(dtype, copy=False)
+        for mark in self._marks:
+            values[exact == mark] = np.nan
+        return values
+
+    def masked(self, stored: np.ndarray) -> np.ndarray:
+        """As `exact`, but integers with gaps come as a masked array."""
+        exact = self.exact(stored)
+        if self._marks and (missing := np.isin(exact, np.array(self._marks, exact.dtype))).any():
+            return np.ma.MaskedArray(exact, missing)
+        return exact
+
+    @cached_property
+    def _marks(self) -> tuple[int, ...]:
+        wide = self.dtype.kind == "i" and self.dtype.itemsize >= 4
+        return self.sentinels + ((np.iinfo(self.dtype).min,) if wide else ())  # what a cast makes of UNSEEN
+
+    @cached_property
+    def _packed(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
+    @cached_property
+    def _flips_sign(self) -> bool:
+        """Whether the offset is FITS's way to store unsigned integers, or signed bytes."""
+        half_range = 1 << (8 * self.stored.itemsize - 1)
+        return (self.stored.kind, self.scale, self.offset) in (("i", 1, half_range), ("u", 1, -half_range))
+
+    @cached_property
+    def _fills(self) -> tuple[float, ...]:
+        """The fills that the stored type can hold, less those which `blank_unusable` finds anyway."""
+        if self.stored.kind in "iu":
+            limits = np.iinfo(self.stored)
+            return tuple(int(fill) for fill in self.fills if limits.min <= fill <= limits.max and fill == int(fill))
+        largest = float(np.finfo(self.stored).max) if self.stored.kind == "f" else -1
+        return tuple(fill for fill in self.fills if abs(fill) <= largest and (self._packed or fill != UNSEEN))
+
+
+def blank_unusable(values: np.ndarray) -> None:
+    """Turn UNSEEN and infinities into NaN, in place."""
+    # Most blocks hold neither, and two reductions cost much less than the comparisons.
+    if float(np.fmin.reduce(values)) > _UNSEEN_HIGH and float(np.fmax.reduce(values)) < np.inf:
+        return
+    unusable = np.isinf(values)
+    if values.itemsize > 2:  # float16 cannot hold UNSEEN
+        unusable |= (values >= _UNSEEN_LOW) & (values <= _UNSEEN_HIGH)
+    values[unusable] = np.nan
 
 
 class Table(ABC):
@@ -129,6 +228,91 @@ class TableMap(Source):
         if self._pixels is None and self._reordered:
             return self._table.take(nest_to_ring(self.info.nside, np.arange(first, last)))
         return self._table.span(first, last)
+
+
+class UnknownOrderingError(InputError):
+    """Neither the input nor the user gives the ordering."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    fields: Sequence[str | int] = ()
+    all_fields: bool = False
+    hdu: int | None = None
+    ordering: str | None = None
+    multiorder_nside: int | None = None
+    select: Mapping[str, object] = field(default_factory=dict)
+    lenient: bool = False  # pass over choices that do not apply, as those of a map may not to its mask
+    first_of_each: bool = False  # take the first value of an extra dimension that is not selected
+
+    def columns(self, names: Sequence[str]) -> list[int]:
+        """Return the places in `names` of the chosen columns."""
+        if not self.fields:
+            return list(range(len(names))) if self.all_fields else [0]
+        places = [_require_column(names, chosen) for chosen in self.fields]
+        for place in places:
+            if places.count(place) > 1:
+                raise InputError(f"the column {names[place]} is chosen twice")
+        return places
+
+    def require_no_selection(self) -> None:
+        if self.select and not self.lenient:
+            raise InputError("the map has no extra dimension: leave out --select")
+
+    def nest(self, stated: str | None) -> bool:
+        """Return whether the input is NESTED, given the ordering that it states, if any."""
+        orderings = [_is_nested(ordering) for ordering in (stated, self.ordering) if ordering]
+        if not orderings:
+            raise UnknownOrderingError("the map does not state its ordering: pass --ordering ring or --ordering nested")
+        if orderings[0] != orderings[-1]:
+            raise InputError(f"the map states {ordering_name(orderings[0])} ordering: leave out --ordering")
+        return orderings[0]
+
+
+def find_column(names: Sequence[str], field: str | int) -> int | None:
+    """Return the place of a column given by its exact name, its name in any letter case, or its index."""
+    text = str(field).strip()
+    if isinstance(field, str):
+        folded = [name.casefold() for name in names]
+        for candidates, wanted in ((list(names), field), (list(names), text), (folded, text.casefold())):
+            if wanted in candidates:
+                return candidates.index(wanted)
+    return int(text) if text.isdecimal() and int(text) < len(names) else None
+
+
+def list_columns(names: Sequence[str]) -> str:
+    return ", ".join(f"{name} ({place})" for place, name in enumerate(names))
+
+
+def nside_of(npix: int) -> int | None:
+    """Return the Nside of a full sky of `npix` pixels, if there is one."""
+    nside = math.isqrt(npix // 12)
+    return nside if npix and 12 * nside**2 == npix else None
+
+
+def whole_number(value: object, name: str) -> int:
+    """Return a number from an input's metadata, where it may be text."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not number.is_integer():
+        raise InputError(f"{name} is {value!r}, which is not a whole number")
+    return int(number)
+
+
+def _require_column(names: Sequence[str], field: str | int) -> int:
+    place = find_column(names, field)
+    if place is None:
+        raise InputError(f"there is no column {field!r}; the columns are {list_columns(names)}")
+    return place
+
+
+def _is_nested(ordering: str) -> bool:
+    nest = _IS_NESTED.get(ordering.strip().lower())
+    if nest is None:
+        raise InputError(f"the ordering {ordering!r} is neither ring nor nested")
+    return nest
 
 
 class StoredMap(ABC):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.map_info import Times
+from fasthp.io.source import Times
 
 _DATE = re.compile(
     r"(-?\d{4,})[-/.](\d\d?)(?:[-/.](\d\d?)(?:[T ]+(\d\d?)(?::(\d\d?)(?::(\d\d?)(?:[.,](\d+))?)?)?)?)?"

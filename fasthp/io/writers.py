@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from fasthp.errors import InputError
-from fasthp.io.map_info import MapInfo
-from fasthp.io.outputs import atomic_output
-from fasthp.io.source import Source
+from fasthp.io.files import atomic_output
+from fasthp.io.source import MapInfo, Source
 from fasthp.sphere.grids import Healpix, Scattered
 
 SUFFIXES = (".fits", ".fits.gz", ".nc", ".zarr", ".png")
@@ -33,13 +32,13 @@ def write_map(source: Source, path: str | Path, *, progress: bool = False) -> No
     """Write `source` atomically. It is read block by block in the caller's thread: floats once, integers twice."""
     match check_format(path, source.info):  # each format's library is slow to import
         case ".fits":
-            from fasthp.io.fits_writer import write_fits as write
+            from fasthp.io.fits.fits_writer import write_fits as write
         case ".fits.gz":
-            from fasthp.io.fits_writer import write_gzipped_fits as write
+            from fasthp.io.fits.fits_writer import write_gzipped_fits as write
         case ".nc":
-            from fasthp.io.netcdf_writer import write_netcdf as write
+            from fasthp.io.cf.netcdf_writer import write_netcdf as write
         case ".zarr":
-            from fasthp.io.zarr_writer import write_zarr as write
+            from fasthp.io.zarr.zarr_writer import write_zarr as write
         case _:
             from fasthp.io.picture import write_png as write
     with atomic_output(path) as temporary:

@@ -2,37 +2,35 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fasthp.errors import InputError, require_choice
-from fasthp.io.map_info import MapInfo
-from fasthp.models.architecture import PRECISIONS, Architecture, cells, levels_from_json, levels_to_json
-from fasthp.models.container import read_tensors, write_tensors
-from fasthp.models.coverage import Coverage, are_toggles
-from fasthp.models.direct import DirectGrid
-from fasthp.models.network_architecture import ENCODINGS, AnyArchitecture, NetworkArchitecture, count_parameters
-from fasthp.models.network_model import build_model
-from fasthp.models.normalisation import Normalisation
+from fasthp.io.files import atomic_output
+from fasthp.io.source import MapInfo
+from fasthp.models import PRECISIONS
+from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
+from fasthp.models.coverage import Coverage, are_runs
+from fasthp.models.model import Architecture, Normalisation
 from fasthp.models.pairs import KINDS, Pair
-from fasthp.models.precision import pack, stored_layout, unpack
-from fasthp.models.predictor import Key, Motion, Predictor
-from fasthp.sphere.levels import Levels, one_level_of
+from fasthp.models.predictor import Keyframe, Motion, Predictor
+from fasthp.models.pyramid import PyramidArchitecture
+from fasthp.ops.direct_grid import DirectGrid
+from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of
 
-FORMAT_VERSION = 2
-_VERSION_1_KEYS = {
-    "architecture": {"nside", "levels", "features", "width", "depth", "outputs", "skip", "region"},
-    "map": {"nside", "nest", "columns", "partial", "cards"},
-}
+FORMAT_VERSION = 3
 RECORD_BYTES = 2000  # at most, for the settings, the training curve and the list of tensors
 
 Tensors = dict[str, Tensor]
+RECORD_KEY = "fasthp"
 
 
 @dataclass(frozen=True)
@@ -44,14 +42,14 @@ class Contents:
     training: dict[str, Any]  # the settings and the course of the fit, for the record
 
     @property
-    def architecture(self) -> AnyArchitecture:
-        return self.predictor.keys[0].model.architecture
+    def architecture(self) -> Architecture:
+        return self.predictor.keyframes[0].model.architecture
 
     @property
     def parameters(self) -> int:
-        keys, motion = self.predictor.keys, self.predictor.motion
+        keyframes, motion = self.predictor.keyframes, self.predictor.motion
         grids = [*motion.steps, motion.background] if motion else []
-        return len(keys) * count_parameters(self.architecture) + sum(grid.table.numel() for grid in grids)
+        return len(keyframes) * self.architecture.parameters + sum(grid.table.numel() for grid in grids)
 
 
 def write_model(contents: Contents, path: str | Path) -> None:
@@ -75,13 +73,13 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
 
 
 def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
-    """Return a file's tensors and record, in the oldest version that can hold them."""
+    """Return a file's tensors and record."""
     predictor, shape = contents.predictor, contents.architecture
-    packed = [pack(key.model.tensors(), shape, contents.precision) for key in predictor.keys]
+    packed = [pack(keyframe.model.tensors(), shape, contents.precision) for keyframe in predictor.keyframes]
     tensors = packed[0] if len(packed) == 1 else {name: torch.stack([p[name] for p in packed]) for name in packed[0]}
-    toggles = [toggles for coverage in contents.coverages for toggles in coverage.toggles]
-    tensors |= {f"valid.{index}": column.clone() for index, column in enumerate(toggles)}
-    normalisations = [key.normalisation for key in predictor.keys]
+    runs = [runs for coverage in contents.coverages for runs in coverage.runs]
+    tensors |= {f"valid.{index}": column.clone() for index, column in enumerate(runs)}
+    normalisations = [keyframe.normalisation for keyframe in predictor.keyframes]
     record: dict[str, Any] = {
         "model": shape.name,
         "architecture": shape.to_json(),
@@ -95,8 +93,7 @@ def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
         tensors |= {"motion": torch.stack([step.table for step in motion.steps]), "background": motion.background.table}
         additions["motion"] = levels_to_json(motion.steps[0].levels)
     additions = {name: value for name, value in additions.items() if value}
-    first_version = not additions and all(record[name].keys() == keys for name, keys in _VERSION_1_KEYS.items())
-    return tensors, {"format_version": 1 if first_version else FORMAT_VERSION} | record | additions
+    return tensors, {"format_version": FORMAT_VERSION} | record | additions
 
 
 def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Contents:
@@ -118,26 +115,32 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
         _check_tensor(tensors[name], size if count == 1 else (count, *size), dtype)
     if not _is_finite(tensors, record):
         raise ValueError("its values are not all finite")
-    keys = []
+    keyframes = []
     for index in range(count):
         own = {name: tensors[name] if count == 1 else tensors[name][index] for name in layout}
         part = slice(index * shape.outputs, (index + 1) * shape.outputs)
-        keys.append(Key(build_model(shape, device).load(unpack(own, shape)), Normalisation(means[part], scales[part])))
+        keyframes.append(
+            Keyframe(shape.build(device).load(unpack(own, shape)), Normalisation(means[part], scales[part]))
+        )
     motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
-    predictor = Predictor(keys, times, motion, pairs)
+    predictor = Predictor(keyframes, times, motion, pairs)
     return Contents(info, predictor, _coverages(tensors, info, device), precision, dict(record["training"]))
 
 
-def bytes_beside_tensors(info: MapInfo, architecture: AnyArchitecture, detail: Levels | None, toggles: int) -> int:
+def bytes_beside_tensors(info: MapInfo, architecture: Architecture, run_ends: int) -> int:
     """Return at least what a file takes for its record and its masks."""
-    described = [info.to_json(), architecture.to_json(), detail and levels_to_json(detail)]
+    described = [info.to_json(), architecture.to_json()]
     series = [info.times.values, architecture.to_json()] if info.times else []
     each_step = info.steps * (50 * architecture.outputs + 85 * len(info.columns))
-    return RECORD_BYTES + len(json.dumps(json.dumps([*described, *series]))) + each_step + 4 * toggles
+    return RECORD_BYTES + len(json.dumps(json.dumps([*described, *series]))) + each_step + 4 * run_ends
 
 
-def _architecture(name: str, record: dict[str, Any]) -> AnyArchitecture:
-    shape = NetworkArchitecture.from_json(name, record) if name in ENCODINGS else Architecture.from_json(record)
+def _architecture(name: str, record: dict[str, Any]) -> Architecture:
+    shape: Architecture
+    if name in ENCODINGS:
+        shape = CoordinateArchitecture.from_json(name, record)
+    else:
+        shape = PyramidArchitecture.from_json(record)
     require_choice("model", name, (shape.name,))
     return shape
 
@@ -151,10 +154,10 @@ def _pairs(records: Sequence[Any], columns: int) -> list[Pair]:
     return pairs
 
 
-def _motion(tensors: Tensors, shape: AnyArchitecture, levels: Levels, count: int, device: torch.device) -> Motion:
+def _motion(tensors: Tensors, shape: Architecture, levels: Levels, count: int, device: torch.device) -> Motion:
     finest = one_level_of(shape.pyramids["grid"], 1)
-    _check_tensor(tensors["motion"], (count, cells(levels), 3), torch.float32)
-    _check_tensor(tensors["background"], (cells(finest), shape.outputs), torch.float32)
+    _check_tensor(tensors["motion"], (count, count_cells(levels), 3), torch.float32)
+    _check_tensor(tensors["background"], (count_cells(finest), shape.outputs), torch.float32)
     motion = Motion([DirectGrid(levels, 3, device) for _ in range(count)], DirectGrid(finest, shape.outputs, device))
     for grid, table in zip(
         [*motion.steps, motion.background], [*tensors["motion"], tensors["background"]], strict=True
@@ -165,10 +168,10 @@ def _motion(tensors: Tensors, shape: AnyArchitecture, levels: Levels, count: int
 
 def _coverages(tensors: Tensors, info: MapInfo, device: torch.device) -> list[Coverage]:
     columns, each = len(info.columns), info.without_times()
-    toggles = [tensors[f"valid.{index}"] for index in range(info.steps * columns)]
-    if not (all(are_toggles(column, info.npix) for column in toggles) and any(map(len, toggles))):
+    runs = [tensors[f"valid.{index}"] for index in range(info.steps * columns)]
+    if not (all(are_runs(column, info.npix) for column in runs) and any(map(len, runs))):
         raise ValueError("its mask is malformed")
-    return [Coverage(each, tuple(toggles[at : at + columns])).to(device) for at in range(0, len(toggles), columns)]
+    return [Coverage(each, tuple(runs[at : at + columns])).to(device) for at in range(0, len(runs), columns)]
 
 
 def _check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -182,3 +185,75 @@ def _is_finite(tensors: Tensors, record: dict[str, Any]) -> bool:
     )
     extremes = (float(bound) for tensor in floats for bound in tensor.aminmax())
     return all(map(math.isfinite, (*extremes, *record["normalisation"]["means"], *record["normalisation"]["scales"])))
+
+
+def write_tensors(tensors: dict[str, Tensor], record: dict[str, Any], path: str | Path) -> None:
+    with atomic_output(path) as temporary:
+        temporary.touch()
+        permissions = temporary.stat().st_mode  # safetensors would make the file private
+        try:
+            on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            save_file(on_host, temporary, {RECORD_KEY: json.dumps(record)})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        temporary.chmod(permissions)
+
+
+def read_tensors(path: str | Path, kind: str, *, prefix: str | None = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the record, and the tensors whose names have this `prefix`, without it. None has no tensors."""
+    if not Path(path).is_file():
+        raise InputError(f"{path}: no such {kind} file")
+    try:
+        with safe_open(path, "pt") as file:
+            record = dict(json.loads((file.metadata() or {})[RECORD_KEY]))
+            names = [] if prefix is None else [name for name in list(file.keys()) if name.startswith(prefix)]
+            return {name.removeprefix(prefix or ""): file.get_tensor(name) for name in names}, record
+    except (SafetensorError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a fasthp {kind}, or is damaged ({error})") from None
+
+
+def stored_layout(architecture: Architecture, precision: str) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """Return the shape and the type of each tensor that `pack` gives."""
+    layout, floats = {}, torch.float32 if precision == "float32" else torch.float16
+    for name, shape in architecture.shapes.items():
+        levels = architecture.pyramids.get(name) if precision == "int8" else None
+        layout[name] = shape, floats if levels is None else torch.int8
+        if levels is not None:
+            layout[f"{name}.units"] = (len(levels), shape[1]), torch.float32
+    return layout
+
+
+def stored_bytes(architecture: Architecture, precision: str) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored_layout(architecture, precision).values())
+
+
+def pack(tensors: Mapping[str, Tensor], architecture: Architecture, precision: str) -> dict[str, Tensor]:
+    """With int8, each feature of each level is a whole number of its own unit, and the network is float16."""
+    packed = {}
+    for name, tensor in tensors.items():
+        if precision == "int8" and name in architecture.pyramids:
+            levels = tensor.split(_sizes(architecture.pyramids[name]))
+            packed[f"{name}.units"] = units = torch.stack([_unit(level) for level in levels])
+            packed[name] = torch.cat([(a / b).round().to(torch.int8) for a, b in zip(levels, units, strict=True)])
+        else:
+            packed[name] = tensor if precision == "float32" else tensor.half()
+    return packed
+
+
+def unpack(packed: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
+    tensors = {name: packed[name].float() for name in architecture.shapes}
+    for name, levels in architecture.pyramids.items():
+        if f"{name}.units" in packed:
+            for level, unit in zip(tensors[name].split(_sizes(levels)), packed[f"{name}.units"], strict=True):
+                level *= unit
+    return tensors
+
+
+def _sizes(levels: Levels) -> list[int]:
+    return [rings.cells for rings in levels.rings]
+
+
+def _unit(level: Tensor) -> Tensor:
+    """Ten bits long, so that its multiples up to 127 are exact, and the largest gives the same unit again."""
+    mantissa, exponent = torch.frexp(level.abs().amax(0).clamp(min=1e-30).double() / 127)
+    return torch.ldexp((mantissa * 1024).ceil(), exponent - 10).float()

@@ -7,15 +7,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.map_info import check_nside
+from fasthp.io.source import check_nside
 from fasthp.kernels.operands import MAX_FEATURES, Directions, Stencils
-from fasthp.models.model import INITIAL_SPREAD
+from fasthp.models.pyramid import INITIAL_SPREAD
 from fasthp.ops.autograd import interpolate
 from fasthp.ops.backend import backend_for, large_zeros, running_on
-from fasthp.ops.directions import as_angles, check_colatitude
-from fasthp.ops.pyramid import Pyramid
-from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE
-from fasthp.sphere.healpix import ring2nest
+from fasthp.ops.geometry import Pyramid, as_angles, check_colatitude
+from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, healpix_rings, is_power_of_two
 from fasthp.sphere.levels import (
     EquirectLevels,
     HealpixLevels,
@@ -25,7 +23,7 @@ from fasthp.sphere.levels import (
     nside_ladder,
     shape_ladder,
 )
-from fasthp.sphere.rings import healpix_rings, is_power_of_two
+from fasthp.sphere.pixels import ring2nest
 
 
 class _GridModule(nn.Module):

@@ -1,81 +1,169 @@
-"""A pyramid of grids and a network, on the fused kernels."""
+"""What every model offers, in normalised units, and what describes its shape."""
 
 import math
-from typing import Self
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fasthp.kernels.operands import PAGE_BITS, Directions, Points
-from fasthp.models.architecture import Architecture
-from fasthp.models.base import BaseModel
-from fasthp.models.direct import DirectGrid, wants_gradient
-from fasthp.ops.backend import large_zeros, running_on
-from fasthp.ops.places import Where
-from fasthp.ops.pyramid import pyramid_of
+from fasthp.errors import require_integer
+from fasthp.kernels.operands import MAX_OUTPUTS, Network
+from fasthp.ops.backend import backend_for
+from fasthp.ops.geometry import Points, runs_of_cells
+from fasthp.sphere.levels import Levels
 
-INITIAL_SPREAD = 1e-2  # of a grid's random features
+MAX_DEPTH = 16
+TIME_WAVE_RATIO = 16  # between the frequencies of one wave of the time and the next
+MAX_TIME_WAVES = 4
+STEPS_IN_16_BITS = 256  # the times from -1 to 1 that bfloat16 tells apart
+BYTES_A_BATCH = 1_250_000_000  # of the buffers in which a model is read
+
+Shapes = dict[str, tuple[int, ...]]  # of a model's tensors, by name
 
 
-class Model(BaseModel):
-    """`table` is [rows, features], with spare rows up to a whole page."""
+@dataclass(frozen=True, kw_only=True)
+class Architecture(ABC):
+    """The shape of a model: an encoding of the place, and a network that decodes it."""
 
-    architecture: Architecture
+    width: int
+    depth: int
+    outputs: int
+    timed: bool = False  # whether the time is an input of the network
+    time_waves: int = 0  # pairs of sines and cosines of the time, which follow it
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        super().__init__(architecture, device)
-        self.outputs, self.pyramid = architecture.outputs, pyramid_of(architecture.levels, device)
-        pages = -(-self.pyramid.rows >> PAGE_BITS)
-        self.table = large_zeros((pages << PAGE_BITS, architecture.features), torch.float32, device)
-        self.weights = self.table.new_zeros(self.network.offsets[-1])
-        self.detail = DirectGrid(architecture.detail, self.outputs, device) if architecture.detail else None
+    def __post_init__(self) -> None:
+        require_integer("the number of fields", self.outputs, 1, MAX_OUTPUTS)
+        require_integer("the depth", self.depth, 1, MAX_DEPTH)
+        require_integer("the number of waves of the time", self.time_waves, 0, MAX_TIME_WAVES * self.timed)
 
     @property
-    def grid(self) -> Tensor:
-        """The rows of `table` that are cells."""
-        return self.table[: self.pyramid.rows]
+    @abstractmethod
+    def name(self) -> str:
+        """As `--model` gives it."""
 
+    @property
+    @abstractmethod
+    def encoded(self) -> int:
+        """How many of the network's inputs come from the place."""
+
+    @property
+    @abstractmethod
+    def shapes(self) -> Shapes: ...
+
+    @property
+    @abstractmethod
+    def pyramids(self) -> dict[str, Levels]:
+        """The levels of those tensors that are grids."""
+
+    @property
+    @abstractmethod
+    def network_bytes(self) -> int:
+        """What the network's inputs and activations take on a GPU, for each point that is read."""
+
+    @abstractmethod
+    def build(self, device: torch.device) -> "Model": ...
+
+    @abstractmethod
+    def lines(self) -> list[str]: ...
+
+    @abstractmethod
+    def to_json(self) -> dict[str, Any]: ...
+
+    @property
+    def network(self) -> Network:
+        return Network(self.encoded + self.timed + 2 * self.time_waves, self.width, self.depth, self.outputs)
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def bytes_a_point(self) -> int:
+        """While it is read: the coordinates, the network, and the outputs on their way to the map's unit."""
+        return 48 + self.network_bytes + 32 * self.outputs
+
+    def batch_size(self, device: torch.device) -> int:
+        """Return how many points to read at a time: a power of two."""
+        fitting = 1 << (BYTES_A_BATCH // self.bytes_a_point).bit_length() - 1
+        return min(backend_for(device).batch_size, fitting)
+
+    def encode_time(self, time: Tensor) -> Tensor:
+        """Return the network's last inputs [k, n], for `time` [n] from -1 to 1."""
+        phases = [math.pi * TIME_WAVE_RATIO**wave * time.double() for wave in range(1, self.time_waves + 1)]
+        return torch.stack([time, *(part.float() for phase in phases for part in (phase.sin(), phase.cos()))])
+
+
+class Model(ABC):
+    """Its tensors keep their shapes, and their place in memory, for as long as it lives."""
+
+    weights: Tensor  # laid out as `network` says
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self.architecture, self.device = architecture, device
+        self.outputs, self.network = architecture.outputs, architecture.network
+        self.backend, self.batch_size = backend_for(device), architecture.batch_size(device)
+
+    @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
-        return {"grid": self.grid, "network": self.weights} | ({"detail": self.detail.table} if self.detail else {})
+        """Return the model's own tensors, with the names and shapes that its architecture gives."""
 
-    def randomise(self, seed: int) -> Self:
-        """Draw starting values. With a skip, the outputs start at exactly zero."""
-        generator = torch.Generator(self.device).manual_seed(seed)
-        self.table.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD, generator=generator)
-        layers = self.network.layers(self.weights)
-        for layer in layers:
-            bound = math.sqrt(6 / len(layer))
-            layer[:-1].uniform_(-bound, bound, generator=generator)
-        if self.architecture.skip:
-            self.table[:, : self.outputs] = 0
-            layers[-1].zero_()
+    @abstractmethod
+    def randomise(self, seed: int) -> Self: ...
+
+    @abstractmethod
+    def predict(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
+        """Return [outputs, n] in float32, differentiably if directions ask for it.
+
+        A timed model takes `time` [n], from -1 to 1. Without `detail`, an upsampled model leaves out its finest grid.
+        """
+
+    def cell_values(self, levels: Levels | None = None) -> Tensor:
+        """Return the outputs [outputs, cells] at the finest cells of `levels`, by default those of its own grid."""
+        levels = self.architecture.pyramids["grid"] if levels is None else levels
+        values = self.weights.new_empty((self.outputs, levels.rings[-1].cells))
+        runs = runs_of_cells(levels, self.batch_size, self.device)
+        for out, cells in zip(values.split(self.batch_size, 1), runs, strict=True):
+            out.copy_(self.predict(cells, detail=False)[:, : out.shape[1]])
+        return values
+
+    def load(self, tensors: Mapping[str, Tensor]) -> Self:
+        for name, tensor in self.tensors().items():
+            tensor.copy_(tensors[name])
         return self
 
-    def encode(self, points: Points, time: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Return the network's inputs, and with a skip the sums that are added to its outputs."""
-        features = self.table.new_empty((self.network.inputs, points.size), dtype=self.backend.feature_dtype)
-        sums = self.table.new_empty((self.outputs, points.size)) if self.architecture.skip else None
-        self.backend.lookup(self.table, self.pyramid.stencils, points, features, sums)
-        if time is not None:
-            features[-1] = time
-        return features, sums
+    def copy(self) -> "Model":
+        return self.architecture.build(self.device).load(self.tensors())
 
-    def predict(self, where: Where, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
-        points = self.pyramid.points(where)
-        with running_on(self.device), torch.autocast(self.device.type, enabled=False):
-            if isinstance(points, Directions) and wants_gradient(points):
-                outputs = self._predict_differentiably(points, time)
-            else:
-                outputs = self.backend.forward(self.network, self.weights, *self.encode(points, time))
-        return outputs + self.detail(where) if self.detail and detail else outputs
 
-    def _predict_differentiably(self, points: Directions, time: Tensor | None) -> Tensor:
-        from fasthp.ops.autograd import interpolate
-        from fasthp.ops.cpu.wide import apply_layers
+@dataclass(frozen=True)
+class Normalisation:
+    """A value is `mean + scale * output`, for each column. A constant column has a scale of 0."""
 
-        features = interpolate(self.table, self.pyramid.stencils, *points)
-        inputs = features if time is None else torch.cat([features, time[None].float()])
-        outputs = apply_layers(self.network.layers(self.weights), inputs.T).T
-        if self.architecture.skip:
-            outputs = outputs + features.unflatten(0, (self.pyramid.levels, -1))[:, : self.outputs].sum(0)
-        return outputs
+    means: tuple[float, ...]
+    scales: tuple[float, ...]
+
+    def apply(self, values: Tensor) -> None:
+        """Normalise `values` [columns, ...] in place, through float64, which holds any unit."""
+        for column, mean, scale in zip(values, self.means, self.scales, strict=True):
+            column.copy_(column.double().sub_(mean).div_(scale or 1.0))
+
+    def undo(self, outputs: Tensor) -> Tensor:
+        """Return `outputs` [columns, n] in the map's unit, as float64."""
+        columns = zip(outputs.double(), self.means, self.scales, strict=True)
+        return torch.stack([column * scale + mean for column, mean, scale in columns])
+
+
+def time_waves_for(times: Sequence[float]) -> int:
+    """Return how many waves let a network that multiplies in 16 bits tell each of these times from the next."""
+    steps = (times[-1] - times[0]) / min(later - earlier for earlier, later in pairwise(times))
+    return min(max(math.ceil(math.log(steps / STEPS_IN_16_BITS, TIME_WAVE_RATIO)), 0), MAX_TIME_WAVES)
+
+
+def common_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """Return what every architecture takes from its record in a model file."""
+    sizes = {name: record[name] for name in ("width", "depth", "outputs")}
+    return sizes | {"timed": bool(record.get("timed")), "time_waves": record.get("time_waves", 0)}

@@ -6,13 +6,17 @@ as fast as a wind does, so their axes are taken at twice the longitude.
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fasthp.io.map_info import MapInfo
-from fasthp.kernels.operands import Directions
+from fasthp.io.source import Column, MapInfo, Series, Source
+from fasthp.kernels.operands import MAX_OUTPUTS, Directions
+from fasthp.ops.geometry import Pixels, directions
+from fasthp.sphere.grids import TILE, LatLon, tile_count
 
 KINDS = ("wind", "cosmo", "iau")  # east and north; Q and U in HEALPix's convention; in the IAU's
 # From the name of a first member to that of its second, in lower case.
@@ -71,3 +75,57 @@ def project(pairs: Sequence[Pair], outputs: Tensor, points: Directions) -> Tenso
         vector = torch.stack([rows[pair.first], rows[pair.second], z])
         rows[pair.first], rows[pair.second] = ((vector * axis).sum(0) for axis in pair.axes(points))
     return torch.stack(rows)
+
+
+def usable_pairs(source: Source) -> tuple[list[Pair], dict[int, float]]:
+    """Return the pairs whose members have the same gaps, and the span of each member's values."""
+    pairs = find_pairs(source.info)[: max(MAX_OUTPUTS - len(source.info.columns), 0)]
+    low, high = np.full((2, len(source.info.columns)), np.nan)
+    for step in source.steps() if pairs else ():
+        for block in step.blocks():
+            values = step.read(*block).reshape(len(low), -1)
+            pairs = [p for p in pairs if np.array_equal(np.isnan(values[p.first]), np.isnan(values[p.second]))]
+            low, high = np.fmin(low, np.fmin.reduce(values, 1)), np.fmax(high, np.fmax.reduce(values, 1))
+    return pairs, {column: float(high[column] - low[column]) for pair in pairs for column in pair[:2]}
+
+
+def embedded(source: Source, pairs: Sequence[Pair]) -> Source:
+    """Return the map with each pair as a vector in space."""
+    if source.info.times is None:
+        return _Embedded(source, pairs)
+    info = replace(_Embedded(source.at(0), pairs).info, times=source.info.times)
+    return Series(info, source.tiles, lambda step: _Embedded(source.at(step), pairs))
+
+
+class _Embedded(Source):
+    def __init__(self, source: Source, pairs: Sequence[Pair]) -> None:
+        columns, dtype = source.info.columns, source.info.read_dtype.name
+        added = (Column(f"{columns[p.first].name} and {columns[p.second].name}", dtype=dtype) for p in pairs)
+        self.info = replace(source.info, columns=(*columns, *added))
+        self.tiles, self.held_bytes, self._source, self._pairs = source.tiles, source.held_bytes, source, pairs
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        pixels = Pixels(self.info.grid, torch.tensor(self.tiles[start:stop]), TILE)
+        values = torch.from_numpy(self._source.read(start, stop)).flatten(1)
+        outputs = embed(self._pairs, values.double(), directions(pixels))
+        if isinstance(self.info.grid, LatLon):
+            self._mend_poles(outputs, pixels, self.info.grid)
+        return outputs.numpy().astype(self.info.read_dtype).reshape(len(outputs), -1, TILE)
+
+    def _mend_poles(self, outputs: torch.Tensor, pixels: Pixels, grid: LatLon) -> None:
+        """ERA5 repeats one u and v along a pole's row, which is no vector. The next row's mean stands in for it."""
+        for row, beside in (0, 1), (len(grid.lats) - 1, len(grid.lats) - 2):
+            on_row = pixels.numbers() // grid.count == row
+            if abs(grid.lats[row]) < 90 or not on_row.any():
+                continue
+            around = Pixels(grid, beside * grid.count + torch.arange(grid.count), 1)
+            pole, vectors = self._row(row, grid), embed(self._pairs, self._row(beside, grid), directions(around))
+            for z, (first, second, _) in enumerate(self._pairs, len(pole)):
+                if all((pole[member] == pole[member, 0]).all() for member in (first, second)):
+                    for output in first, second, z:
+                        outputs[output, on_row & ~outputs[output].isnan()] = vectors[output].nanmean().nan_to_num()
+
+    def _row(self, row: int, grid: LatLon) -> torch.Tensor:
+        first, skipped = divmod(row * grid.count, TILE)
+        values = self._source.read(first, tile_count((row + 1) * grid.count))
+        return torch.from_numpy(values).flatten(1)[:, skipped : skipped + grid.count].double()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, VALUE, Directions, Stencils
 from fasthp.ops.backend import backend_for, large_zeros, running_on
-from fasthp.ops.directions import check_colatitude
+from fasthp.ops.geometry import check_colatitude
 
 
 def interpolate(table: Tensor, stencils: Stencils, theta: Tensor, phi: Tensor) -> Tensor:

@@ -100,3 +100,8 @@ def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype, device=device).numpy().dtype)).zero_()
+
+
+def phase(name: str) -> torch.profiler.record_function:
+    """Name a range of time, which `perf.trace` and any torch profile show."""
+    return torch.profiler.record_function(f"fasthp: {name}")

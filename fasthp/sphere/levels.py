@@ -1,24 +1,33 @@
 """The levels of a pyramid, from coarse to fine, in either family of grids."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from numbers import Real
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fasthp.errors import InputError, require_integer
-from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, LatLon
-from fasthp.sphere.rings import TURN, Region, Rings, healpix_rings, healpix_window
+from fasthp.errors import InputError, require_choice, require_integer
+from fasthp.sphere.grids import (
+    MAX_NSIDE,
+    MAX_SIDE,
+    TURN,
+    LatLon,
+    Region,
+    Rings,
+    healpix_rings,
+    healpix_window,
+    is_power_of_two,
+)
 
 MAX_LEVELS = 40
 BASE_ROWS = 17  # of the coarsest equirectangular level: 16 steps from pole to pole
 MARGIN = 4  # rows and columns kept on each side of a regional grid
 
 
-class Frame(NamedTuple):
+class LongitudeSpan(NamedTuple):
     """Where a pyramid's turn of longitude lies, in degrees: it starts at `west`, and `span` fills it.
 
     A regional pyramid is closed into a turn by `margin`, which belongs half to its east and half to its west.
@@ -35,7 +44,7 @@ class HealpixLevels:
     region: Region | None = None  # the grids store only this part of the sphere
 
     name: ClassVar[str] = "healpix"
-    frame: ClassVar[Frame] = Frame()
+    frame: ClassVar[LongitudeSpan] = LongitudeSpan()
 
     def __post_init__(self) -> None:
         require_integer("the number of levels", len(self.nsides), 1, MAX_LEVELS)
@@ -72,7 +81,7 @@ class EquirectLevels:
     """Each level has rows spread evenly along `lats`, and one cell at each pole."""
 
     lats: tuple[float, ...]  # the first and the last row; where the spacing is uneven, those between too
-    frame: Frame
+    frame: LongitudeSpan
     shapes: tuple[tuple[int, int], ...]  # rows and columns
     centred: bool = False  # whether the columns are half a cell east of the frame's
     thinned: bool = False  # whether rows have fewer cells towards the poles, which keeps their areas equal
@@ -93,7 +102,7 @@ class EquirectLevels:
     @staticmethod
     def whole_sphere(rows: int) -> "EquirectLevels":
         """Return one level of square cells, with `rows` from pole to pole."""
-        return EquirectLevels((90.0, -90.0), Frame(), ((rows, 2 * (rows - 1)),))
+        return EquirectLevels((90.0, -90.0), LongitudeSpan(), ((rows, 2 * (rows - 1)),))
 
     @staticmethod
     def matching(grid: LatLon) -> "EquirectLevels":
@@ -104,10 +113,10 @@ class EquirectLevels:
         lats = np.concatenate([north[north < 90], lats, south[south > -90]])
         even = np.abs(lats - np.linspace(lats[0], lats[-1], len(lats))).max() < 1e-4 * (lats[0] - lats[1])
         count = grid.period or grid.count + 2 * MARGIN
-        frame = Frame(grid.west)
+        frame = LongitudeSpan(grid.west)
         if not grid.period:
             count = max(grid.count, min(count, int(360 / grid.step)))
-            frame = Frame(grid.west, min(count * grid.step, 360), (count - grid.count + 1) * grid.step)
+            frame = LongitudeSpan(grid.west, min(count * grid.step, 360), (count - grid.count + 1) * grid.step)
         return EquirectLevels(tuple((lats[[0, -1]] if even else lats).tolist()), frame, ((len(lats), count),))
 
     def __len__(self) -> int:
@@ -196,3 +205,27 @@ def keep_finest(levels: Levels, count: int | None) -> Levels:
         return levels
     require_integer("the number of levels", count, 1, len(levels))
     return levels.only(slice(-count, None))
+
+
+def count_cells(levels: Levels) -> int:
+    return sum(rings.cells for rings in levels.rings)
+
+
+def levels_to_json(levels: Levels) -> dict[str, Any]:
+    if isinstance(levels, EquirectLevels):
+        return asdict(levels)
+    finest, count = levels.nsides[-1], len(levels)
+    doubling = is_power_of_two(finest) and levels.nsides == nside_ladder(finest)[-count:]
+    return ({"nside": finest, "levels": count} if doubling else {"nsides": levels.nsides}) | {"region": levels.region}
+
+
+def levels_from_json(record: dict[str, Any]) -> Levels:
+    if "shapes" in record:
+        shapes = tuple((rows, columns) for rows, columns in record["shapes"])
+        lats, frame = tuple(map(float, record["lats"])), LongitudeSpan(*map(float, record["frame"]))
+        return EquirectLevels(lats, frame, shapes, bool(record["centred"]), bool(record["thinned"]))
+    region = None if record["region"] is None else Region(*record["region"])
+    if "nsides" in record:
+        return HealpixLevels(tuple(record["nsides"]), region)
+    require_choice("Nside", record["nside"], nside_ladder(MAX_NSIDE))
+    return keep_finest(HealpixLevels(nside_ladder(record["nside"]), region), record["levels"])

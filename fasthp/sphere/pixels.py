@@ -5,8 +5,73 @@ import math
 import torch
 from torch import Tensor
 
-from fasthp.sphere.grids import SLACK, Healpix, LatLon
-from fasthp.sphere.healpix import ang2pix
+from fasthp.sphere.grids import SLACK, Healpix, LatLon, even_bits, healpix_rings
+
+
+def ang2pix(nside: int, theta: Tensor, phi: Tensor, *, nest: bool) -> Tensor:
+    """Return the pixels that hold finite float64 directions, as `healpy.ang2pix`."""
+    face, x, y = _face_coordinates(nside, theta, phi)
+    if nest:
+        return face * nside**2 + _spread_bits(x) + 2 * _spread_bits(y)
+    rings = healpix_rings(nside)
+    ring = (face // 4 + 2) * nside - x - y - 2
+    start, count, shifted = (
+        torch.from_numpy(column).to(theta.device)[ring] for column in (rings.start, rings.count, rings.shifted)
+    )
+    half_cells = (2 * (face % 4) + (face // 4 != 1)) * (count // 4) + x - y
+    return start + (half_cells - shifted) // 2 % count
+
+
+def ring2nest(nside: int, pixels: Tensor) -> Tensor:
+    rings = healpix_rings(nside)
+    start, theta, count, shifted = (
+        torch.from_numpy(column).to(pixels.device) for column in (rings.start, rings.theta, rings.count, rings.shifted)
+    )
+    ring = torch.searchsorted(start, pixels, right=True) - 1
+    half_cells = 2 * (pixels - start[ring]) + shifted[ring]
+    return ang2pix(nside, theta[ring], half_cells.double() * math.pi / count[ring], nest=True)
+
+
+def nested_to_ring(nside: int, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each NESTED pixel's ring, from 0, and its longitude in half cells of that ring."""
+    face, inside = pixels // nside**2, pixels % nside**2
+    x, y = even_bits(inside), even_bits(inside >> 1)
+    ring = (face // 4 + 2) * nside - x - y - 1
+    quarter = torch.minimum(ring, 4 * nside - ring).clamp_(max=nside)
+    return ring - 1, ((2 * (face % 4) + (face // 4 != 1)) * quarter + x - y) % (8 * quarter)
+
+
+def _face_coordinates(nside: int, theta: Tensor, phi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the base pixel and the position in it, counted from its southern corner."""
+    z = torch.cos(theta)
+    quarters = torch.remainder(phi / (math.pi / 2), 4).clamp(max=math.nextafter(4, 0))
+    north = z > 0
+
+    # In the equatorial belt, pixel edges are straight lines in (longitude, z).
+    rising = (nside * (0.5 + quarters - 0.75 * z)).long()
+    falling = (nside * (0.5 + quarters + 0.75 * z)).long()
+    east, west = rising // nside, falling // nside
+    belt_face = torch.where(east == west, east % 4 + 4, torch.where(east < west, east, west + 8))
+
+    # In a cap, they divide each quarter of a ring evenly.
+    quarter = quarters.long()
+    ring = nside * math.sqrt(6) * torch.sin(torch.minimum(theta, math.pi - theta) / 2)
+    from_west = ((quarters - quarter) * ring).long().clamp(0, nside - 1)
+    from_east = ((1 - (quarters - quarter)) * ring).long().clamp(0, nside - 1)
+
+    in_belt = z.abs() <= 2 / 3
+    return (
+        torch.where(in_belt, belt_face, torch.where(north, quarter, quarter + 8)),
+        torch.where(in_belt, falling % nside, torch.where(north, nside - 1 - from_east, from_west)),
+        torch.where(in_belt, nside - 1 - rising % nside, torch.where(north, nside - 1 - from_west, from_east)),
+    )
+
+
+def _spread_bits(value: Tensor) -> Tensor:
+    """Move bit i of a 16-bit number to bit 2i."""
+    for shift, mask in ((8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
+        value = (value | (value << shift)) & mask
+    return value
 
 
 def containing(grid: Healpix | LatLon, theta: Tensor, phi: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ from fasthp.kernels.operands import (
     PAGE_BITS,
     VALUE,
     Directions,
-    Points,
+    Samples,
     Stencils,
 )
 from fasthp.ops.cpu.jit import constant, given, inline, parallel, run, serial, threads
 
 RUN = 256  # samples that pass through one level together
 Array = np.ndarray
-Places = tuple[Array, Array, Array]  # band, position in it, longitude
+Located = tuple[Array, Array, Array]  # band, position in it, longitude
 ONE, ZERO = np.float32(1), np.float32(0)
 FRACTION_MASK, FRACTION_UNIT = 2**FRACTION_BITS - 1, np.float32(2.0**-FRACTION_BITS)
 LONGITUDE_MASK = 2**LONGITUDE_BITS - 1
@@ -32,19 +32,19 @@ LONGITUDE_MASK = 2**LONGITUDE_BITS - 1
 def lookup(
     table: Tensor,
     stencils: Stencils,
-    points: Points,
+    samples: Samples,
     features: Tensor | None,
     sums: Tensor | None = None,
     mode: int = VALUE,
 ) -> None:
-    places = _locate(stencils, points)
+    places = _locate(stencils, samples)
     run(_lookup, table, *stencils[:2], *places, given(features), given(sums), mode, constant(table.shape[1]))
 
 
 def scatter(
     table: Tensor,
     stencils: Stencils,
-    points: Points,
+    samples: Samples,
     features: Tensor | None,
     sums: Tensor | None = None,
     touched: Tensor | None = None,
@@ -56,7 +56,7 @@ def scatter(
         _scatter,
         table,
         *stencils[:2],
-        *_locate(stencils, points),
+        *_locate(stencils, samples),
         given(features),
         given(sums),
         touched,
@@ -65,18 +65,25 @@ def scatter(
     )
 
 
-def corners(stencils: Stencils, points: Directions) -> tuple[Tensor, Tensor]:
-    rows, weights = torch.empty(4, points.size, dtype=torch.int64), torch.empty(4, points.size, dtype=torch.float32)
-    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *_locate(stencils, points))
+def corners(stencils: Stencils, samples: Directions) -> tuple[Tensor, Tensor]:
+    rows, weights = torch.empty(4, samples.size, dtype=torch.int64), torch.empty(4, samples.size, dtype=torch.float32)
+    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *_locate(stencils, samples))
     return rows, weights
 
 
-def _locate(stencils: Stencils, points: Points) -> Places:
-    places = np.empty(points.size, np.uint32), np.empty(points.size, np.float32), np.empty(points.size, np.int64)
-    if isinstance(points, Directions):
-        run(_locate_directions, *places, stencils.edges, *points)
+def _locate(stencils: Stencils, samples: Samples) -> Located:
+    places = np.empty(samples.size, np.uint32), np.empty(samples.size, np.float32), np.empty(samples.size, np.int64)
+    if isinstance(samples, Directions):
+        run(_locate_directions, *places, stencils.edges, *samples)
     else:
-        run(_locate_pixels, *places, points.tiles, points.tile_size.bit_length() - 1, points.rings, points.nested_order)
+        run(
+            _locate_pixels,
+            *places,
+            samples.tiles,
+            samples.tile_size.bit_length() - 1,
+            samples.rings,
+            samples.nested_order,
+        )
     return places
 
 
@@ -231,7 +238,7 @@ def _lookup_run(
     cells: Array,
     entries: Array,
     edges: Array,
-    places: Places,
+    places: Located,
     features: Array,
     sums: Array,
     values: Array,
@@ -300,7 +307,7 @@ def _scatter_zone(
     table: Array,
     entries: Array,
     edges: Array,
-    places: Places,
+    places: Located,
     features: Array,
     sums: Array,
     values: Array,

@@ -18,7 +18,7 @@ from fasthp.kernels.operands import Gradients, Loss, Network
 from fasthp.ops.cpu.jit import given, inline, parallel, reordering, run, serial
 
 Array = np.ndarray
-LANES = 64  # units, and also samples in a block: a whole number of a loss's groups
+LANES = 64  # units, and also samples in a block
 TASK = 64 * LANES  # samples whose weight gradients are summed together, however many threads there are
 ROWS, COLUMNS = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4, 16)  # half the vector registers
 FIRST, SECOND, HEAD, BIASES = range(4)  # the planes of padded weights, and of their gradients
@@ -28,7 +28,7 @@ ZERO = np.float32(0)
 def forward(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None) -> Tensor:
     outputs, unused = weights.new_empty((network.outputs, features.shape[1])), given(None)
     buffers = features, given(sums), unused, unused, outputs, unused
-    run(_run_tasks, *_padded(network, weights), *buffers, np.empty((0, 4, LANES, LANES), np.float32), 1, 1.0)
+    run(_run_tasks, *_padded(network, weights), *buffers, np.empty((0, 4, LANES, LANES), np.float32), 1.0)
     return outputs
 
 
@@ -37,7 +37,7 @@ def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | Non
     partials = np.zeros((-(-features.shape[1] // TASK), 4, LANES, LANES), np.float32)
     sample_weights = given(None if loss.weights is None else loss.weights[None])
     buffers = features, given(sums), loss.targets, sample_weights, gradients.outputs, gradients.features
-    run(_run_tasks, *_padded(network, weights), *buffers, partials, loss.group, float(loss.scale))
+    run(_run_tasks, *_padded(network, weights), *buffers, partials, float(loss.scale))
     for plain, padded in _parts(network, gradients.weights, partials.sum(0)):
         plain[...] = padded
     return gradients
@@ -123,7 +123,6 @@ def _run_tasks(
     outputs: Array,
     feature_gradients: Array,
     partials: Array,
-    group: int,
     scale: float,
 ) -> None:
     n = features.shape[1]
@@ -135,7 +134,7 @@ def _run_tasks(
         for start in range(np.int64(task) * TASK, min(np.int64(task + 1) * TASK, n), LANES):
             _copy_rows(x, features, 0, start)
             _forward(planes, x, hidden, last, y, len(features), len(outputs))
-            _finish_outputs(y, sums, targets, sample_weights, start, min(LANES, n - start), len(outputs), group, scale)
+            _finish_outputs(y, sums, targets, sample_weights, start, min(LANES, n - start), len(outputs), scale)
             _copy_rows(outputs, y, start, 0)
             if len(targets):
                 _backward(planes, transposed, partials[task], scratch, zeros, len(features), len(outputs))
@@ -181,7 +180,6 @@ def _finish_outputs(
     start: int,
     count: int,
     outputs: int,
-    group: int,
     scale: float,
 ) -> None:
     """Add the sums and, given targets, replace the outputs by the loss's gradients."""
@@ -189,13 +187,10 @@ def _finish_outputs(
         row = y[output]
         for i in range(count if len(sums) else 0):
             row[i] += sums[output, start + i]
-        for first in range(0, count if len(targets) else 0, group):
-            error = weight = 0.0
-            for i in range(first, first + group):
-                error += row[i] - targets[output, start + i]
-                weight += weights[0, start + i] if len(weights) else 1.0
-            for i in range(first, first + group):
-                row[i] = 0.0 if np.isnan(error) else scale * error * weight / (group * group)
+        for i in range(count if len(targets) else 0):
+            error = row[i] - targets[output, start + i]
+            weight = weights[0, start + i] if len(weights) else 1.0
+            row[i] = 0.0 if np.isnan(error) else scale * error * weight
         for i in range(count, LANES):
             row[i] = 0
 

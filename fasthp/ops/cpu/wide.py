@@ -38,9 +38,9 @@ def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | Non
         inputs[0][:-1] = features[:, piece]
         for layer, given, made in zip(layers, inputs, inputs[1:], strict=False):
             _bits(torch.mm(layer.T, given, out=made[:-1])).clamp_(min=0)
-        errors = _group_mean(layers[-1].T @ inputs[-1] - wanted[:, piece], loss.group).mul_(loss.scale)
+        errors = (layers[-1].T @ inputs[-1] - wanted[:, piece]).mul_(loss.scale)
         if loss.weights is not None:
-            errors *= _group_mean(loss.weights[None, piece], loss.group)
+            errors *= loss.weights[piece]
         gradients.outputs[:, piece] = errors.nan_to_num_(0.0)
         delta = errors.to(TRAINING_DTYPE)
         for index, layer_gradient in reversed(list(enumerate(network.layers(gradients.weights)))):
@@ -53,15 +53,9 @@ def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | Non
 
 
 def _piece_size(network: Network) -> int:
-    return VALUES_A_THREAD // max(network.width, 64) // 64 * 64 * torch.get_num_threads()  # whole groups
+    return VALUES_A_THREAD // max(network.width, 64) // 64 * 64 * torch.get_num_threads()
 
 
 def _bits(values: Tensor) -> Tensor:
     """A float has the sign of its bits as an integer, and ReLU on those spares converting bfloat16."""
     return values.view(torch.int16 if values.itemsize == 2 else torch.int32)
-
-
-def _group_mean(values: Tensor, group: int) -> Tensor:
-    if group == 1:
-        return values
-    return values.unflatten(1, (-1, group)).mean(2).repeat_interleave(group, 1)

@@ -1,0 +1,90 @@
+"""Write a model's map as FITS, NetCDF, Zarr or a picture: by default on its input's grid, with its metadata."""
+
+import argparse
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fasthp.cli.parser import Parser
+from fasthp.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fasthp.field import Field
+    from fasthp.io.source import MapInfo, Source
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("render", __doc__)
+    parser.add_argument("model", metavar="MODEL", help="a model that `fasthp fit` wrote")
+    parser.add_output("the map: .fits, .fits.gz, .nc, .zarr or .png")
+    grid = parser.add_mutually_exclusive_group().add_argument
+    grid("--nside", type=int, metavar="N", help="sample the field at the pixel centres of this Nside")
+    grid("--shape", type=int, nargs=2, metavar=("NLAT", "NLON"), help="or on a latitude-longitude grid")
+    grid("--like", metavar="FILE", help="or on another map's grid, and at its times if it has any")
+    add = parser.add_argument
+    add("--window", type=float, nargs=4, metavar=("LON0", "LON1", "LAT0", "LAT1"), help="only this box, in degrees")
+    add("--time", nargs="+", metavar="T", help="dates, or numbers in the series' own unit (default: its steps)")
+    add("--fill-gaps", action="store_true", help="predict where the input was missing or masked")
+    add("--device", metavar="cpu|cuda[:N]", help="default: the GPU if there is one")
+    parser.run(_render, argv)
+
+
+def _render(arguments: argparse.Namespace) -> None:
+    from fasthp.io.files import check_output, format_size, size_on_disk
+    from fasthp.io.inputs import open_grid
+    from fasthp.io.writers import check_format, write_map
+
+    check_format(arguments.output)
+    check_output(
+        arguments.output, overwrite=arguments.overwrite, inputs=filter(None, [arguments.model, arguments.like])
+    )
+    like = open_grid(arguments.like) if arguments.like else None
+
+    from fasthp.field import load_field
+
+    field = load_field(arguments.model, arguments.device)
+    source = _rendering(field, like, arguments)
+    write_map(source, arguments.output, progress=True)
+    size, steps = format_size(size_on_disk(arguments.output)), f", {source.info.steps} steps" * (source.info.steps > 1)
+    print(f"wrote {arguments.output}: {source.info.grid}{steps}, {size} ({field.model.backend.name} back end)")
+
+
+def _rendering(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace) -> "Source":
+    from fasthp.io.cf.output_axes import on_axes_of
+    from fasthp.io.masks import check_same_frame
+    from fasthp.io.targets import target_grid
+    from fasthp.sphere.grids import Scattered
+
+    if like is not None:
+        check_same_frame(field.info, like, arguments.like)
+        if isinstance(like.grid, Scattered):
+            raise InputError(f"{arguments.like} holds points and no grid: use `fasthp query`")
+    grid = target_grid((like or field.info).grid, arguments.nside, None, arguments.shape, arguments.window)
+    source = field.on(grid, _times(field, like, arguments), fill_gaps=arguments.fill_gaps)
+    if like is not None:
+        source.info = on_axes_of(source.info, like)
+    return source
+
+
+def _times(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace) -> "np.ndarray | None":
+    import numpy as np
+
+    from fasthp.io.times import convert_times, format_time
+
+    own = field.info.times
+    if arguments.time is not None:
+        times = np.unique(field.times(arguments.time))
+    elif own and like and like.times:
+        times = convert_times(like.times, own)
+    else:
+        return None
+    assert own is not None
+    outside = int(((times < own.values[0]) | (times > own.values[-1])).sum())
+    span = " to ".join(format_time(own.values[end], own) for end in (0, -1))
+    if outside == len(times) and not arguments.fill_gaps:
+        raise InputError(f"no time asked for lies in the model's series, which runs from {span}")
+    if outside:
+        fate = "repeat its ends" if arguments.fill_gaps else "are missing"
+        print(f"{outside} of the times lie outside the series, {span}, and so {fate}")
+    return times

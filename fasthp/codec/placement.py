@@ -1,0 +1,109 @@
+"""Cutting a map into pieces that are coded apart and side by side, and laying a piece's pixels out as planes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, pairwise
+from typing import NamedTuple, TypeVar
+
+import numba
+import numpy as np
+
+from fasthp.io.source import tile_pixels
+from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, even_bits, healpix_rings
+
+Array = np.ndarray
+SIDE = 2048
+PIECE_TILES = SIDE * SIDE // TILE
+Position = tuple[Array, Array, Array]  # plane, row and column
+Result = TypeVar("Result")
+THREADS: int = min(numba.config.NUMBA_NUM_THREADS, 8)  # each holds a piece's working arrays
+
+
+class Placement(NamedTuple):
+    shape: tuple[int, int, int]  # planes, rows and columns
+    places: Array  # [pixels]: where each pixel lies in the flattened planes
+    north: int = 0  # the latitudes of the top and the bottom, where rows differ in area
+    south: int = 0
+
+    def spread(self, values: Array) -> Array:
+        """Return planes that hold `values` [pixels], and zero elsewhere."""
+        planes = np.zeros(math.prod(self.shape), values.dtype)
+        planes[self.places] = values
+        return planes.reshape(self.shape)
+
+    def gather(self, planes: Array) -> Array:
+        return planes.ravel()[self.places]
+
+
+class Piece(NamedTuple):
+    placement: Placement
+    values: Array  # [pixels], in the field's own dtype
+    valid: Array
+
+
+def cut(tiles: Array) -> list[tuple[int, int]]:
+    """Return the (start, stop) in `tiles` of each piece."""
+    edges = np.searchsorted(tiles, np.arange(0, tiles.max(initial=0) + PIECE_TILES + 1, PIECE_TILES))
+    return list(pairwise(np.unique(edges).tolist()))
+
+
+def place_on_grid(grid: Grid, tiles: Array) -> Placement:
+    if isinstance(grid, LatLon):
+        first, last = (min(int(pixel), grid.size - 1) // grid.count for pixel in tile_pixels(tiles[[0, -1]])[[0, -1]])
+        placement = place(tiles, grid.size, partial(in_rows, grid.count))
+        return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]))
+    assert isinstance(grid, Healpix)
+    if not grid.stored_nest:
+        return place(tiles, grid.size, partial(_in_rings, grid.nside))
+    return place(tiles, grid.size, partial(_in_strips if grid.nside <= 512 else in_squares, min(grid.nside, SIDE)))
+
+
+def place(tiles: Array, size: int, position: Callable[[Array], Position]) -> Placement:
+    """Place the pixels of `tiles` below `size` in the smallest box, or if that is nearly empty, tile by tile."""
+    pixels = tile_pixels(tiles)
+    pixels = pixels[: np.searchsorted(pixels, size)].astype(np.int32)
+    planes, rows, columns = (axis - axis.min() for axis in position(pixels))
+    shape = int(planes.max()) + 1, int(rows.max()) + 1, int(columns.max()) + 1
+    if math.prod(shape) > 8 * len(pixels):
+        (planes, rows, columns), shape = in_squares(16, np.arange(len(pixels))), (len(tiles), 16, 16)
+    return Placement(shape, (planes * shape[1] + rows) * shape[2] + columns)
+
+
+def in_rows(width: int, pixels: Array) -> Position:
+    rows, columns = np.divmod(pixels, width)
+    return np.zeros_like(pixels), rows, columns
+
+
+def in_squares(side: int, pixels: Array) -> Position:
+    """Undo the interleaving of bits of the NESTED ordering."""
+    within = pixels & (side * side - 1)
+    return pixels // (side * side), even_bits(within >> 1), even_bits(within)
+
+
+def _in_strips(nside: int, pixels: Array) -> Position:
+    """Join each equatorial face with those to its south-west and north-east, so that fewer edges cut the sky."""
+    faces, rows, columns = in_squares(nside, pixels)
+    band = faces >> 2
+    return (faces + (band >> 1)) & 3, rows, (2 - band) * nside + columns
+
+
+def _in_rings(nside: int, pixels: Array) -> Position:
+    """Give each ring a row, in which each quarter of the ring starts at a multiple of Nside."""
+    rings = healpix_rings(nside)
+    rows = np.searchsorted(rings.start, pixels, side="right") - 1
+    quarters, along = np.divmod(pixels - rings.start[rows], rings.count[rows] // 4)
+    return np.zeros_like(pixels), rows, quarters * nside + along
+
+
+def in_threads(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """Yield the jobs' results in order. Only a few jobs are made ahead."""
+    pool, waiting = ThreadPoolExecutor(THREADS), iter(jobs)
+    try:
+        running = [pool.submit(job) for job in islice(waiting, THREADS + 1)]
+        while running:
+            yield running.pop(0).result()
+            running += map(pool.submit, islice(waiting, 1))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Fitting a field to a map. fit.py has the stages."""

@@ -1,0 +1,239 @@
+"""Every choice about a fit, made once: its method, its model, and how much of the map it holds at a time."""
+
+import math
+import os
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from fasthp.errors import InputError, parse_size, require_integer
+from fasthp.evaluation.holdout import Holdout
+from fasthp.fitting.direct import DirectMethod
+from fasthp.fitting.feed import BLOCKS_A_READ
+from fasthp.fitting.methods import FLOAT, LearnedMethod, Method
+from fasthp.fitting.networks import CoordinateMethod
+from fasthp.fitting.settings import GRID_MODELS, Settings, output_grid
+from fasthp.io.files import format_size
+from fasthp.io.source import BLOCK_TILES, MapInfo, Source, Stacked, require_values
+from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
+from fasthp.models import PRECISIONS
+from fasthp.models.coverage import count_run_ends
+from fasthp.models.file import bytes_beside_tensors, stored_bytes
+from fasthp.models.pairs import Pair, embedded, usable_pairs
+from fasthp.ops.backend import backend_for, resolve_device
+from fasthp.priors.motion import motion_level
+from fasthp.sphere.grids import TILE, Scattered, tile_count
+
+SIZE_STEPS, SIZE_STEP = 2000, 1.0025  # in coarseness: each makes a model about 0.5% smaller
+BLOCK = BLOCK_TILES * TILE
+WINDOW_BLOCKS = 32  # 8 M pixels from all over the sphere: enough to shuffle, and quick to arrive
+FEWEST_WINDOW_BLOCKS = 4
+MOST_THREADS = 8  # more only wait for the interpreter
+RUNTIME = 300_000_000  # bytes: compilers, libraries loaded later, and what the allocator holds back
+READING = 20_000_000  # the buffer of a thread that reads a file
+SURVEYING = 48  # for each value of a piece
+
+
+class Design(NamedTuple):
+    method: Method
+    precision: str
+    models: int  # one, or one for each step
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the file's tensors, masks aside."""
+        shape, motion = self.method.architecture, 0
+        if self.models > 1:
+            levels = shape.pyramids["grid"]
+            background = shape.outputs * levels.rings[-1].cells
+            motion = FLOAT * (background + 3 * (self.models - 1) * motion_level(levels).rings[0].cells)
+        return self.models * stored_bytes(shape, self.precision) + motion
+
+
+@dataclass(frozen=True)
+class Plan:
+    given: Settings  # as the user wrote them
+    method: Method
+    precision: str
+    models: int
+    source: Source
+    outputs: Source  # the same, with each pair as a vector in space
+    pairs: Sequence[Pair]
+    spans: Mapping[int, float]  # of the values of each member of a pair
+    info: MapInfo  # the field's
+    windows: int  # while training; 1 keeps the map on the device
+    pass_windows: int  # of a pass that only reads the map, such as scoring on held-out pixels
+    threads: int
+    rank: int
+    ranks: int
+
+    @property
+    def settings(self) -> Settings:
+        return self.method.settings
+
+    def map(self, step: int) -> Source:
+        """Return the map that this model is fitted to."""
+        return _map_of(self.outputs, self.models, step)
+
+    def holdout(self, step: int) -> Holdout:
+        return Holdout(self.given.holdout, self.given.seed, step * tile_count(self.source.info.npix) * TILE)
+
+
+def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_windows: int = 1) -> Plan:
+    """A fit that cannot work is refused here, before anything large exists.
+
+    A `shared` fit is one of all the ranks of torch.distributed, which must all make this call.
+    """
+    settings, device = given.resolved(source.info.grid), resolve_device(given.device)
+    require_values(source)
+    pairs, spans = usable_pairs(source) if len(source.info.columns) > 1 else ([], {})
+    outputs = embedded(source, pairs) if pairs else source
+    design = choose_design(outputs, settings, device)
+    if settings.max_size is not None:
+        design = choose_design(outputs, settings, device, _budget(source, design, parse_size(settings.max_size)))
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
+    if ranks > 1 and not (design.method.shareable and source.info.steps == 1):
+        raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
+
+    threads = reading_threads()
+    windows, pass_windows = _plan_windows(_map_of(outputs, design.models, 0), design, threads, ranks)
+    windows = max(windows, fewest_windows)
+    if ranks > 1:  # they may have different amounts of memory, but must take the same steps
+        most = torch.tensor([windows, pass_windows], device=device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        windows, pass_windows = most.tolist()
+    info = _field_info(source, design)
+    return Plan(given, *design, source, outputs, pairs, spans, info, windows, pass_windows, threads, rank, ranks)
+
+
+def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
+    """For resolved settings. `budget` is the most that `Design.stored_bytes` may be."""
+    require_integer("the number of fields", len(source.info.columns), 1, MAX_OUTPUTS)
+    kind = _method_for(source, settings)
+    designs = kind.designs(source, settings, budget)
+
+    def design(precision: str, coarseness: float = 1.0) -> Design:
+        shape = designs(coarseness)
+        return Design(
+            kind(shape, settings, source.info.grid, device), precision, 1 if shape.timed else source.info.steps
+        )
+
+    if budget is None:
+        return design(settings.precision or "float32")
+    for precision in [settings.precision] if settings.precision else PRECISIONS:
+        if design(precision).stored_bytes <= budget:
+            return design(precision)
+    step = bisect_left(
+        range(SIZE_STEPS), True, key=lambda step: design(precision, SIZE_STEP**step).stored_bytes <= budget
+    )
+    smallest = design(precision, SIZE_STEP**step)
+    if smallest.stored_bytes > budget:
+        excess = format_size(smallest.stored_bytes - budget)
+        raise InputError(f"the smallest model with these settings is {excess} too large: raise --max-size")
+    return smallest
+
+
+def reading_threads() -> int:
+    return min(torch.get_num_threads(), MOST_THREADS)
+
+
+def _method_for(source: Source, settings: Settings) -> type[Method]:
+    if settings.model not in GRID_MODELS:
+        return CoordinateMethod
+    too_few_features = (settings.features or MAX_FEATURES) < len(source.info.columns)
+    return LearnedMethod if settings.preset == "paper" or too_few_features else DirectMethod
+
+
+def _map_of(source: Source, models: int, step: int) -> Source:
+    return Stacked(source) if models < source.info.steps else source.at(step)
+
+
+def _field_info(source: Source, design: Design) -> MapInfo:
+    """A field does not keep scattered points: it gets a grid around them."""
+    info, method = source.info, design.method
+    if not isinstance(info.grid, Scattered):
+        return info
+    levels = method.architecture.pyramids["grid"] if method.settings.model in GRID_MODELS else None
+    return replace(info, grid=output_grid(info.grid, levels))
+
+
+def _budget(source: Source, largest: Design, size: int) -> int:
+    """Return what a file of this size leaves for the tensors."""
+    info = _field_info(source, largest)
+    run_ends = sum(map(count_run_ends, source.steps())) if info is source.info else 2 * len(info.columns)
+    return size - bytes_beside_tensors(info, largest.method.architecture, run_ends)
+
+
+def _plan_windows(source: Source, design: Design, threads: int, ranks: int) -> tuple[int, int]:
+    """Plan for a process that holds at most --max-memory on the host, or by default what is free."""
+    settings, device = design.method.settings, design.method.device
+    shape, on_gpu = design.method.architecture, device.type == "cuda"
+    pixels, model = len(source.tiles) * TILE, FLOAT * shape.parameters
+    pixel = shape.outputs * source.info.read_dtype.itemsize
+    on_device = _device_bytes(design, pixels) + (2 * model if ranks > 1 else 0)
+    buffers = threads * (READING + 4 * BLOCKS_A_READ * BLOCK * pixel)
+    on_host = RUNTIME + source.held_bytes + buffers + (3 * model if on_gpu else 0)  # a file is made on the host
+
+    gpu_free = 0.9 * _free_gpu_memory(device) if on_gpu else 0  # first, because starting CUDA takes host memory
+    in_use = psutil.Process().memory_info().rss
+    host_free = (_free_memory() if settings.max_memory is None else parse_size(settings.max_memory) - in_use) - on_host
+    feeds = 2 if ranks > 1 or settings.holdout else 1  # its share, or the hidden pixels, beside the whole map
+    free = ((gpu_free if on_gpu else host_free) - on_device) / feeds
+    share = -(-pixels // ranks)
+    least = pixel * min(share, 2 * FEWEST_WINDOW_BLOCKS * BLOCK)
+    if on_gpu and free < least:
+        needed = format_size(on_device + feeds * least)
+        raise InputError(f"this fit needs {needed} of free GPU memory: choose a coarser grid or lower --batch-size")
+    if host_free < 0 or free < least:
+        _refuse(in_use + on_host + (0 if on_gpu else on_device + feeds * least), design, source.held_bytes > model)
+
+    # A power of two, so that a few megabytes more or less seldom change the fit.
+    blocks = max(1, min(WINDOW_BLOCKS, int(free // (2 * pixel * BLOCK))))
+    window = BLOCK << blocks.bit_length() - 1
+    resident = pixel * share <= free and not settings.stream
+    return 1 if resident else max(2, math.ceil(share / window)), math.ceil(pixels / window)
+
+
+def _device_bytes(design: Design, pixels: int) -> int:
+    """Return the most that a fit holds on its device beside the map."""
+    method = design.method
+    shape, device = method.architecture, method.device
+    surveying = SURVEYING * min(shape.outputs * pixels, backend_for(device).batch_size)
+    scoring = shape.bytes_a_point * min(pixels, shape.batch_size(device))
+    other_steps = 2 * (design.models - 1) * FLOAT * shape.parameters  # with their motion
+    working = method.working_bytes(pixels)
+    return other_steps + max(working + surveying, FLOAT * shape.parameters + scoring)
+
+
+def _refuse(needed: int, design: Design, held_whole: bool) -> NoReturn:
+    settings = design.method.settings
+    remedy = "it is more than is free" if settings.max_memory is None else "raise --max-memory"
+    if design.models > 1:
+        other = "fit fewer steps"
+    else:
+        other = "lower --upsample" if settings.upsample > 1 else "lower --nside-grid or --grid-rows"
+    hint = ", or convert the input to Zarr, which streams" * held_whole
+    raise InputError(f"this fit needs {math.ceil(needed / 1e6)} MB of memory: {remedy}; or {other}{hint}")
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _free_memory() -> int:
+    """This process's share of what the machine, and the container or job if there is one, has left."""
+    free = psutil.virtual_memory().available
+    membership = Path("/proc/self/cgroup")
+    group = Path(membership.read_text().partition("0::/")[2].strip()) if membership.exists() else Path()
+    for folder in (Path("/sys/fs/cgroup", part) for part in (group, *group.parents)):
+        if (folder / "memory.max").exists() and (most := (folder / "memory.max").read_text().strip()).isdigit():
+            counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, int(most) - int(counts["anon"]))
+    return int(0.9 * free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,0 +1,65 @@
+"""Joining the models of a series' steps by the motion between them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasthp.fitting.methods import MapFit
+from fasthp.models.model import Normalisation
+from fasthp.models.pairs import Pair
+from fasthp.models.predictor import Keyframe, Motion, Predictor, common_scales
+from fasthp.ops.direct_grid import DirectGrid
+from fasthp.ops.geometry import pyramid_of
+from fasthp.priors.motion import estimate_motion, motion_level, picture_level
+from fasthp.priors.smoothness import Tick
+from fasthp.sphere.levels import Levels, one_level_of
+
+
+def join_steps(fits: Sequence[MapFit], times: Sequence[float], pairs: Sequence[Pair]) -> Predictor:
+    """Return a predictor whose motion is still zero. A step with no value at all is left to be interpolated."""
+    steps = [step for step, fit in enumerate(fits) if any(fit.survey.counts)] or [0]
+    keyframes = [Keyframe(fits[step].model, _with_borrowed_means(fits, step)) for step in steps]
+    if len(keyframes) == 1:
+        return Predictor(keyframes, pairs=pairs)
+    model = fits[0].model
+    levels = model.architecture.pyramids["grid"]
+    shifts = [DirectGrid(motion_level(levels), 3, model.device) for _ in steps[1:]]
+    background = DirectGrid(one_level_of(levels, 1), model.outputs, model.device)
+    return Predictor(keyframes, [times[step] for step in steps], Motion(shifts, background), pairs)
+
+
+def follow_motion(predictor: Predictor, tick: Tick) -> None:
+    """Set the predictor's motion."""
+    assert predictor.motion is not None
+    keyframes, (shifts, background) = predictor.keyframes, predictor.motion
+    scales, levels = common_scales(keyframes), keyframes[0].model.architecture.pyramids["grid"]
+
+    def pattern(keyframe: Keyframe, levels: Levels) -> Tensor:
+        """Return its values about their mean, in the unit that all keyframes share."""
+        tick()
+        values = keyframe.model.cell_values(levels)
+        return values * values.new_tensor(np.divide(keyframe.normalisation.scales, scales))[:, None]
+
+    for keyframe in keyframes:
+        background.table += pattern(keyframe, levels).T / len(keyframes)
+    pictures = picture_level(levels)
+    cells = torch.arange(pictures.rings[0].cells, device=background.device)
+    mean = background(pyramid_of(pictures, background.device).centres(0, cells))
+    patterns = [pattern(keyframe, pictures) for keyframe in keyframes]
+    motions, standing_share = estimate_motion(levels, patterns, mean, predictor.times, tick)
+    background.table *= standing_share
+    for shift, motion in zip(shifts, motions, strict=True):
+        shift.table.copy_(motion)
+
+
+def _with_borrowed_means(fits: Sequence[MapFit], step: int) -> Normalisation:
+    """A field that is wholly missing at this step takes its mean from the nearest step that has it."""
+    own = fits[step].survey
+    if all(own.counts):
+        return own.normalisation
+    by_distance = [fits[other].survey for other in sorted(range(len(fits)), key=lambda other: abs(other - step))]
+    lenders = (next((other for other in by_distance if other.counts[place]), own) for place in range(len(own.counts)))
+    means = tuple(lender.normalisation.means[place] for place, lender in enumerate(lenders))
+    return Normalisation(means, own.normalisation.scales)

@@ -1,0 +1,243 @@
+"""What a user can choose about a fit, and the grids that the data decide on where the user has not."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from fasthp.errors import InputError, parse_size, require_choice, require_integer, require_positive
+from fasthp.io.source import Source
+from fasthp.models import PRECISIONS
+from fasthp.sphere.grids import (
+    MAX_NSIDE,
+    MAX_SIDE,
+    TURN,
+    Grid,
+    Healpix,
+    LatLon,
+    Region,
+    Scattered,
+    healpix_rings,
+    is_power_of_two,
+)
+from fasthp.sphere.levels import (
+    EquirectLevels,
+    HealpixLevels,
+    Levels,
+    check_growth,
+    nside_ladder,
+    one_level_of,
+    shape_ladder,
+)
+
+GRID_MODELS = ("healpix", "equirect")
+MODELS = (*GRID_MODELS, "hashgrid", "fourier", "positional", "harmonics", "siren", "wire", "mlp")
+MAX_BATCH = 1 << 24
+MAX_UPSAMPLE = 16
+
+_FOURIER = {"model": "fourier", "steps": 4000, "batch_size": 32768}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {"width": 256, "depth": 4},
+    "fourier-small": _FOURIER | {"frequencies": 20, "sigma": 3.0, "width": 64, "depth": 3},
+    "fourier": _FOURIER,
+    "fourier-large": _FOURIER | {"frequencies": 256, "sigma": 10.0, "width": 256, "depth": 5},
+    "fourier-context": _FOURIER | {"context": 91},
+}
+# The settings that only some models take.
+_TAKERS = {
+    "nside_grid": ("healpix",),
+    "grid_rows": ("equirect",),
+    **dict.fromkeys(("levels", "features", "growth"), (*GRID_MODELS, "hashgrid")),
+    "frequencies": ("fourier", "positional", "harmonics"),
+    "sigma": ("fourier",),
+    "coordinates": ("fourier", "positional", "siren", "wire", "mlp"),
+    **dict.fromkeys(("activation", "context", "steps"), MODELS[len(GRID_MODELS) :]),
+}
+MOST_DEFAULT_CELLS = 12 * 2048**2  # 537 MB of float32, with the coarser levels
+REGIONAL_DEGREES = 90  # scattered points within so many, each way, get a grid of their own
+CELLS_A_POINT, FEWEST_POINT_CELLS, MOST_POINT_CELLS = 12, 1 << 14, 1 << 22
+POINTS_ROWS = 361  # of the grid on which a network that was fitted to points is rendered
+TILE_SIDE = 16
+BOX_NSIDE = 2048  # whose rings bound a regional latitude-longitude map
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags of `fasthp fit`. None means that the preset or the data decide."""
+
+    model: str | None = None
+    preset: str | None = None
+    nside_grid: int | None = None
+    grid_rows: int | None = None
+    upsample: int = 1
+    levels: int | None = None
+    growth: float | None = None
+    features: int | None = None
+    width: int | None = None
+    depth: int | None = None
+    activation: str | None = None
+    frequencies: int | None = None
+    sigma: float | None = None
+    coordinates: str | None = None
+    context: int | None = None
+    precision: str | None = None
+    max_size: int | str | None = None
+    holdout: float = 0.0
+    epochs: int | None = None
+    steps: int | None = None
+    lr: float | None = None
+    batch_size: int | None = None
+    seed: int = 0
+    deterministic: bool = False
+    device: Any = None
+    max_memory: int | str | None = None
+    stream: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):  # JSON, and so the model file, takes only Python's own numbers
+                object.__setattr__(self, name, value.item())
+        for name, choices in ("model", MODELS), ("preset", tuple(PRESETS)), ("precision", PRECISIONS):
+            if getattr(self, name) is not None:
+                require_choice(name, getattr(self, name), choices)
+        if not isinstance(self.holdout, Real) or not 0 <= self.holdout < 1:
+            raise InputError(f"the held-out share must be at least 0 and below 1, not {self.holdout!r}")
+        if self.lr is not None:
+            require_positive("the learning rate", self.lr)
+        if self.growth is not None:
+            check_growth(self.growth)
+        counts = {"epochs": 10**6, "steps": 10**9, "batch_size": MAX_BATCH, "levels": 40, "features": 16}
+        for name, most in (counts | {"width": 1024, "depth": 16, "upsample": MAX_UPSAMPLE}).items():
+            if getattr(self, name) is not None:
+                require_integer(flag(name), getattr(self, name), 1, most)
+        require_integer("the seed", self.seed, 0, 2**32 - 1)
+        for size in self.max_size, self.max_memory:
+            if size is not None:
+                parse_size(size)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return those that a model depends on: not where it was fitted."""
+        return {name: value for name, value in vars(self).items() if name not in ("device", "max_memory", "stream")}
+
+    def resolved(self, grid: Grid) -> "Settings":
+        """Return these settings with the model named, and the preset's values where the user gave none."""
+        preset = PRESETS.get(self.preset or "", {})
+        asked = "healpix" if self.nside_grid is not None else "equirect" if self.grid_rows is not None else None
+        model = self.model or preset.get("model") or asked or _matching_model(grid)
+        if self.preset and model not in ([preset["model"]] if "model" in preset else GRID_MODELS):
+            raise InputError(f"--preset {self.preset} does not go with --model {model}: leave one out")
+        for name, takers in _TAKERS.items():
+            if getattr(self, name) not in (None, "relu") and model not in takers:
+                raise InputError(f"{flag(name)} is for --model {', '.join(takers)}, not {model}")
+        unset = {name: value for name, value in preset.items() if getattr(self, name) is None}
+        return replace(replace(self, **unset), model=model)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _matching_model(grid: Grid) -> str:
+    if isinstance(grid, Scattered):
+        return "equirect" if _box(grid) else "healpix"
+    return "healpix" if isinstance(grid, Healpix) else "equirect"
+
+
+def finest_level(source: Source, settings: Settings) -> Levels:
+    """Return one level: what the user asked for, or else one as fine as the data, which can hold point sources."""
+    grid = source.info.grid
+    level: Levels
+    if settings.model == "healpix":
+        nside = grid.nside if isinstance(grid, Healpix) else math.ceil(math.sqrt(math.pi / 3) / spacing(grid))
+        if settings.nside_grid is not None:
+            require_integer("the grid's Nside", settings.nside_grid, 1, MAX_NSIDE)
+            if not is_power_of_two(settings.nside_grid) and settings.nside_grid != nside * settings.upsample:
+                raise InputError(f"the grid's Nside must be a power of two, not {settings.nside_grid}")
+            return HealpixLevels((settings.nside_grid,), find_region(source))
+        level = HealpixLevels((min(nside, MAX_NSIDE),), find_region(source))
+    else:
+        lattice = grid if isinstance(grid, LatLon) else _box(grid) if isinstance(grid, Scattered) else None
+        rows = min(math.ceil(math.pi / spacing(grid)) + 1, MAX_SIDE // 2)
+        level = EquirectLevels.matching(lattice) if lattice else EquirectLevels.whole_sphere(rows)
+        if settings.grid_rows is not None:
+            require_integer("the grid's rows", settings.grid_rows, 3, MAX_SIDE // 2)
+            return one_level_of(level, (level.shapes[0][0] - 1) / (settings.grid_rows - 1))
+    excess = level.rings[0].cells / MOST_DEFAULT_CELLS
+    return one_level_of(level, math.sqrt(excess)) if excess > 1 and settings.upsample == 1 else level
+
+
+def pyramid_above(finest: Levels, growth: float | None) -> Levels:
+    if isinstance(finest, HealpixLevels):
+        return HealpixLevels(nside_ladder(finest.nsides[0], growth or 2), finest.region)
+    return finest.with_shapes(shape_ladder(finest.shapes[0], growth or 1.5))
+
+
+def matches(levels: Levels, grid: Grid) -> bool:
+    """Whether the finest cells are the map's pixels."""
+    if isinstance(levels, HealpixLevels):
+        return isinstance(grid, Healpix) and levels.nsides[-1] == grid.nside
+    return isinstance(grid, LatLon) and levels.only(slice(-1, None)) == EquirectLevels.matching(grid)
+
+
+def spacing(grid: Grid) -> float:
+    """Return the distance between neighbouring pixels in radians, or for points that between the cells they need."""
+    if isinstance(grid, Healpix):
+        return grid.spacing
+    if isinstance(grid, LatLon):
+        return min(float(np.median(np.diff(grid.theta))), math.radians(grid.step))
+    return math.sqrt(4 * math.pi / _point_cells(grid))
+
+
+def output_grid(grid: Scattered, levels: Levels | None) -> Healpix | LatLon:
+    """Return the grid on which a field that was fitted to points is rendered by default."""
+    levels = levels or EquirectLevels.whole_sphere(POINTS_ROWS)
+    if isinstance(levels, HealpixLevels):
+        return Healpix(levels.nsides[-1], nest=False)
+    return _box(grid) or LatLon.cell_centred(levels.shapes[-1][0] - 1, levels.shapes[-1][1])
+
+
+def _point_cells(grid: Scattered) -> int:
+    return min(max(CELLS_A_POINT * grid.size, FEWEST_POINT_CELLS), MOST_POINT_CELLS)
+
+
+def _box(grid: Scattered) -> LatLon | None:
+    """Return a grid of square cells around the points, unless they are far apart or near a pole."""
+    west, width = (360 * turns for turns in longitude_span(grid.phi))
+    north, south = 90 - np.degrees([grid.theta.min(), grid.theta.max()])
+    margin = max(0.05 * max(width, north - south), 1e-4)
+    west, width, north, south = west - margin, width + 2 * margin, float(north + margin), float(south - margin)
+    if max(width, north - south) > REGIONAL_DEGREES or max(north, -south) > 85:
+        return None
+    aspect = width * math.cos(math.radians(north + south) / 2) / (north - south)
+    rows, columns = (max(round(math.sqrt(_point_cells(grid) * ratio)), 8) for ratio in (1 / aspect, aspect))
+    return LatLon.cell_centred(rows, columns, (west, west + width, south, north))
+
+
+def find_region(source: Source) -> Region | None:
+    """Return a box around the map, or None if it is no partial map or the box would save little."""
+    grid = source.info.grid
+    if isinstance(grid, LatLon) and not grid.period:
+        return _region(
+            BOX_NSIDE, grid.row_edges, np.append(grid.phi, grid.phi[[0, -1]] + np.radians([-1, 1]) * grid.step)
+        )
+    if not (isinstance(grid, Healpix) and source.info.partial and grid.stored_nest):
+        return None
+    nside = grid.nside // TILE_SIDE  # at which a NESTED tile is one pixel
+    return _region(nside, *Healpix(nside).centres(source.tiles)) if 0 < len(source.tiles) < 6 * nside**2 else None
+
+
+def longitude_span(phi: np.ndarray) -> tuple[float, float]:
+    """Return the start and the length, in turns, of the shortest arc that holds all the longitudes."""
+    turns = np.unique(phi / (2 * math.pi) % 1)
+    gaps = np.diff(turns, append=turns[0] + 1)
+    return float(turns[(gaps.argmax() + 1) % len(turns)]), float(1 - gaps.max())
+
+
+def _region(nside: int, theta: np.ndarray, phi: np.ndarray) -> Region:
+    rings, (west, width) = healpix_rings(nside), longitude_span(phi)
+    north, south = (int(np.abs(rings.theta - bound).argmin()) + 1 for bound in (theta.min(), theta.max()))
+    reach = 1 / rings.count[[north - 1, south - 1]].min()  # a pixel lies within one cell's longitude of its centre
+    west, width = west - reach, width + 2 * reach
+    return Region(nside, north - 1, south + 1, math.floor(west * TURN) % TURN, min(math.ceil(width * TURN) + 1, TURN))

@@ -1,0 +1,1 @@
+"""Datasets that follow the CF conventions: NetCDF, GRIB and xarray."""

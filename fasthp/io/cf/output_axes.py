@@ -1,0 +1,220 @@
+"""The dimensions and coordinates of an output. The input's own stay on each axis that they still fit."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from fasthp.io.cf.axes import Flips, latlon_grid
+from fasthp.io.cf.cells import INDEX_ATTRIBUTES, describes_healpix, grid_attributes
+from fasthp.io.cf.record import Coordinate, Record
+from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes
+from fasthp.io.source import MapInfo, Times
+from fasthp.sphere.grids import Grid, Healpix, LatLon, same_pixels
+
+_LATITUDE = {"standard_name": "latitude", "units": "degrees_north"}
+_LONGITUDE = {"standard_name": "longitude", "units": "degrees_east"}
+_GRID_KEY = re.compile(
+    r"grid|grid_mapping|grid_mapping_name|grid_name|grid_type|cell_measures|indexing_scheme|refinement_level"
+    r"|(healpix|geospatial_l(at|on))_.*|GRIB_(N[xy]?|numberOfPoints|grid.*|[ij][A-Z].*|l(at|ong)itudeOf.*)"
+)
+
+
+@dataclass(frozen=True)
+class OutputAxes:
+    record: Record
+    sizes: dict[str, int]  # of the dimensions of space
+    flips: tuple[slice, ...] = ()  # from storage order to the output's
+    cells: np.ndarray | None = None  # those that a partial HEALPix map lists
+    step_places: tuple[int, ...] = (0,)  # along the time dimension
+    variable_attributes: Attributes = field(default_factory=dict)
+
+    def places(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
+        """Return where pixels stand in the output, and which of them it has."""
+        if self.cells is None:
+            return pixels, slice(None)
+        places = self._cell_order.take(np.searchsorted(self.cells, pixels, sorter=self._cell_order), mode="clip")
+        present = self.cells[places] == pixels
+        return places[present], present
+
+    @cached_property
+    def _cell_order(self) -> np.ndarray:
+        assert self.cells is not None
+        return np.argsort(self.cells)
+
+
+def output_axes(info: MapInfo, listed_pixels: Callable[[], np.ndarray]) -> OutputAxes:
+    record, places = _with_times(Record.from_json(info.dataset), info.times)
+    grid = info.grid
+    if isinstance(grid, Healpix):
+        frame = _healpix_axes(record, grid, listed_pixels if info.partial else None)
+    elif isinstance(grid, LatLon):
+        frame = _latlon_axes(record, grid)
+    else:
+        lat, lon = (Coordinate(("point",), *pair) for pair in _degrees(grid.theta, grid.phi))
+        frame = OutputAxes(_in_new_space(record, ("point",), {"lat": lat, "lon": lon}), {"point": grid.size})
+    return replace(frame, step_places=places)
+
+
+def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
+    """Return latitude-longitude values [..., npix] as [..., rows, columns], with the input's axes and directions.
+
+    On another grid than the input's, rows come first and run as the input's do, and columns run east. Values on a
+    grid of another kind are returned as they are.
+    """
+    if not isinstance(info.grid, LatLon):
+        return values
+    values, record = values.reshape(*values.shape[:-1], *info.grid.shape), Record.from_json(info.dataset)
+    if (flips := own_flips(record, info.grid)) is None:
+        return np.ascontiguousarray(values[..., *output_flips(record, info.grid)])
+    lat, lon = map(record.dims.index, record.space)
+    return np.ascontiguousarray(values[..., *flips] if lat < lon else values[..., *flips].swapaxes(-1, -2))
+
+
+def own_flips(record: Record, grid: Grid) -> Flips | None:
+    """Return the flips between storage order and the input's, if `grid` is the input's latitudes and longitudes."""
+    if "lat" not in record.axes or not isinstance(grid, LatLon):
+        return None
+    own, flips = _own_grid(record)
+    return flips if same_pixels(own, grid) else None
+
+
+def output_flips(record: Record, grid: LatLon) -> Flips:
+    """As `own_flips`, for any grid: its rows run the way that the input's do, or else from the north."""
+    rows = _own_grid(record)[1][0] if "lat" in record.axes else slice(None)
+    return own_flips(record, grid) or (rows, slice(None))
+
+
+def _own_grid(record: Record) -> tuple[LatLon, Flips]:
+    axes = [record.coordinates[record.axes[axis]] for axis in ("lat", "lon")]
+    in_radians = [str(axis.attributes.get("units", "")).startswith("rad") for axis in axes]
+    lats, lons = (
+        axis.values * np.float64(180 / np.pi if rad else 1) for axis, rad in zip(axes, in_radians, strict=True)
+    )
+    return latlon_grid(lats, lons)
+
+
+def on_axes_of(info: MapInfo, like: MapInfo) -> MapInfo:
+    """Return `info` so that a file gets the latitude and longitude coordinates of `like`, whose grid it has."""
+    theirs, ours = Record.from_json(like.dataset), Record.from_json(info.dataset)
+    if own_flips(theirs, info.grid) is None:
+        return info
+    coordinates = {name: c for name, c in theirs.coordinates.items() if set(c.dims) & set(theirs.space)}
+    coordinates = {name: c for name, c in coordinates.items() if not set(c.dims) & set(theirs.dims) - set(theirs.space)}
+    record = _in_new_space(ours, tuple(dim for dim in theirs.dims if dim in theirs.space), coordinates)
+    axes = record.axes | {axis: theirs.axes[axis] for axis in ("lat", "lon")}
+    return replace(info, dataset=replace(record, space=theirs.space, axes=axes).to_json())
+
+
+def _degrees(theta: np.ndarray, phi: np.ndarray) -> list[tuple[np.ndarray, Attributes]]:
+    return [(90 - np.degrees(theta), _LATITUDE), (np.degrees(phi), _LONGITUDE)]
+
+
+def _latlon_axes(record: Record, grid: LatLon) -> OutputAxes:
+    flips = output_flips(record, grid)
+    if own_flips(record, grid) is None:
+        lat = Coordinate(("lat",), np.array(grid.lats)[flips[0]], _LATITUDE | {"axis": "Y"})
+        lon = Coordinate(("lon",), grid.west + grid.step * np.arange(grid.count), _LONGITUDE | {"axis": "X"})
+        record = _in_new_space(record, ("lat", "lon"), {"lat": lat, "lon": lon})
+    return OutputAxes(record, dict(zip(record.space, grid.shape, strict=True)), flips)
+
+
+def _healpix_axes(record: Record, grid: Healpix, listed_pixels: Callable[[], np.ndarray] | None) -> OutputAxes:
+    if record.healpix != (grid.nside, grid.nest) or len(record.space) != 1:
+        record = _in_new_space(record, ("cell",), {})
+    cells = None
+    if listed_pixels is not None:
+        own = record.coordinates[record.axes["index"]].values if "index" in record.axes else ()
+        cells = np.asarray(own) if len(own) else listed_pixels()
+    count = grid.size if cells is None else len(cells)
+    coordinates = dict(record.coordinates)
+    crs, for_xdggs = grid_attributes(grid)
+    holders = (record.attributes, *record.variables.values(), *(c.attributes for c in coordinates.values()))
+    stated = any(describes_healpix(held) and held.keys() & {"indexing_scheme", "healpix_order"} for held in holders)
+    unlisted = np.empty(0, np.int64)
+    if not stated:
+        coordinates["crs"] = Coordinate((), np.zeros((), np.int8), crs)
+        coordinates |= {"cell_ids": Coordinate(record.space, unlisted, for_xdggs)} if for_xdggs else {}
+    if "index" not in record.axes and (cells is not None or not stated):
+        coordinates[record.space[0]] = Coordinate(record.space, unlisted, INDEX_ATTRIBUTES)
+    for name, index in coordinates.items():
+        if index.dims == record.space and len(index.values) != count:
+            values = np.arange(count, dtype=index.values.dtype) if cells is None else cells.astype(index.values.dtype)
+            coordinates[name] = replace(index, values=values)
+    record = replace(record, coordinates=coordinates)
+    return OutputAxes(
+        record, {record.space[0]: count}, (), cells, variable_attributes={} if stated else {"grid_mapping": "crs"}
+    )
+
+
+def _in_new_space(record: Record, space: tuple[str, ...], coordinates: dict[str, Coordinate]) -> Record:
+    """Replace all that describes the input's grid."""
+    mappings = [
+        n
+        for n, c in record.coordinates.items()
+        if describes_healpix(c.attributes) or "grid_mapping_name" in c.attributes
+    ]
+    record = _without(record, {*record.space, *space, *coordinates, *mappings})
+    return replace(
+        record,
+        dims=(*record.dims, *space),
+        space=space,
+        healpix=None,
+        coordinates=record.coordinates | coordinates,
+        variables={name: _off_grid(attributes) for name, attributes in record.variables.items()},
+        attributes=_off_grid(record.attributes),
+    )
+
+
+def _off_grid(attributes: Attributes) -> Attributes:
+    return {key: value for key, value in attributes.items() if not _GRID_KEY.fullmatch(key)}
+
+
+def _without(record: Record, names: Collection[str | None]) -> Record:
+    """Drop these dimensions and coordinates, and the coordinates along them."""
+    coordinates = {n: c for n, c in record.coordinates.items() if not {n, *c.dims} & set(names)}
+    return replace(
+        record,
+        dims=tuple(dim for dim in record.dims if dim not in names),
+        axes={axis: name for axis, name in record.axes.items() if name in coordinates},
+        time=None if record.time in names else record.time,
+        coordinates=coordinates,
+    )
+
+
+def _with_times(record: Record, times: Times | None) -> tuple[Record, tuple[int, ...]]:
+    """Return the record on these times, and the place of each along the time dimension."""
+    if times is None:
+        return _without(record, {record.time}), (0,)
+    own = record.coordinates[record.axes["time"]] if "time" in record.axes else None
+    if own is None or record.time is None:
+        return _with_new_times(record, times), tuple(range(len(times.values)))
+    place_of = {value: place for place, value in enumerate(own.values.astype(np.float64).ravel().tolist())}
+    if str(own.attributes.get("units", "")).strip() != times.units or not place_of.keys() >= set(times.values):
+        return _with_new_times(record, times), tuple(range(len(times.values)))
+    kept, places = np.unique([place_of[value] for value in times.values], return_inverse=True)
+    coordinates = {
+        name: replace(c, values=c.values.take(kept, c.dims.index(record.time))) if record.time in c.dims else c
+        for name, c in record.coordinates.items()
+    }
+    return replace(record, coordinates=coordinates), tuple(places.tolist())
+
+
+def _with_new_times(record: Record, times: Times) -> Record:
+    dim = record.time if record.time is not None and record.axes.get("time") == record.time else "time"
+    own = record.coordinates[dim].attributes if dim == record.time and dim in record.coordinates else {}
+    attributes = {
+        key: value for key, value in own.items() if key not in (*BOUNDS_KEYS, "units", "calendar", "actual_range")
+    }
+    attributes |= {"units": times.units} if times.units else {}
+    attributes |= {"standard_name": "time", "calendar": times.calendar} if " since " in times.units else {}
+    rest = _without(record, {record.time, dim})
+    dims = [dim if name == record.time else name for name in record.dims if name in (*rest.dims, record.time)]
+    return replace(
+        rest,
+        dims=tuple(dims if dim in dims else (dim, *dims)),
+        time=dim,
+        coordinates=rest.coordinates | {dim: Coordinate((dim,), np.array(times.values, np.float64), attributes)},
+    )

@@ -1,0 +1,162 @@
+"""HEALPix maps in FITS binary tables, flat or multi-order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.io.fits.hdus import INDEX_NAMES, FitsColumn, FitsFile, FitsTable, Hdu, descriptive
+from fasthp.io.source import MapInfo, check_nside
+from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, nside_of, whole_number
+from fasthp.sphere.grids import Healpix
+
+_INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
+DEFAULT_MAX_NSIDE = 512
+_FIRST_UNIQ = 4 ** np.arange(1, 32)  # of each order from 0 to 30: uniq = 4^(order + 1) + pixel
+
+
+class FitsMap(StoredMap):
+    """The map in one HDU, as far as its header tells."""
+
+    kind, number_name, first_is_default = "HEALPix FITS file", "HDU", True
+
+    def __init__(self, file: FitsFile, hdu: Hdu) -> None:
+        self._file, self._hdu, self.number = file, hdu, hdu.number
+        primary = file.hdus[0].cards
+        self._cards = hdu.cards | {key: primary[key] for key in _INHERITED_CARDS if key in primary.keys() - hdu.cards}
+        self.ordering = self._text("ORDERING") or None
+
+    def names(self) -> list[str]:
+        return [column.column.name for column in self._map_columns(self._index_column())]
+
+    def open(self, choices: Choices) -> TableMap:
+        self._check_complete()
+        choices.require_no_selection()
+        index = self._index_column()
+        columns = self._map_columns(index)
+        chosen = [columns[place] for place in choices.columns(self.names())]
+        pixels = None if index is None else index.coding.exact(self._whole([index])[0])
+        if pixels is not None and self.ordering == "NUNIQ":
+            choices.nest("nested")
+            return self._flatten(chosen, pixels, choices.multiorder_nside)
+        if choices.multiorder_nside is not None:
+            raise InputError("an Nside can be chosen only for a multi-order map, and this one is flat")
+        nside, nest = self._nside(index), choices.nest(self.ordering)
+        check_nside(nside, nest=nest)
+        info = MapInfo(
+            Healpix(nside, nest), tuple(c.column for c in chosen), index is not None, descriptive(self._cards)
+        )
+        table = FitsTable(self._file, self._hdu, chosen)
+        return TableMap(info, table, [column.coding for column in chosen], nest=nest, pixels=pixels)
+
+    def _text(self, key: str) -> str:
+        return str(self._cards.get(key, "")).strip().upper()
+
+    def _whole(self, columns: Sequence[FitsColumn]) -> list[np.ndarray]:
+        table = FitsTable(self._file, self._hdu, columns)
+        return table.span(0, table.length)
+
+    def _check_complete(self) -> None:
+        needed = self._hdu.start + self._hdu.rows * self._hdu.row_bytes
+        if self._file.size < needed:
+            raise InputError(f"the file is truncated, with {self._file.size:,} of {needed:,} bytes: get it again")
+        if not self._hdu.rows:
+            raise InputError(f"the table in HDU {self.number} is empty")
+
+    def _index_column(self) -> FitsColumn | None:
+        scheme = self._text("INDXSCHM")
+        if scheme in ("SPARSE", "LOCAL"):
+            raise InputError(f"INDXSCHM='{scheme}' is not supported: save the map as IMPLICIT or EXPLICIT")
+        for column in self._hdu.columns:
+            if column.column.name.upper() in INDEX_NAMES and column.coding.dtype.kind in "iu":
+                return column
+        explicit = scheme == "EXPLICIT" or (not scheme and self._text("OBJECT") == "PARTIAL")
+        return self._hdu.columns[0] if explicit or self.ordering == "NUNIQ" else None
+
+    def _nside(self, index: FitsColumn | None) -> int:
+        if "NSIDE" in self._cards:
+            nside = whole_number(self._cards["NSIDE"], "NSIDE")
+            check_nside(nside, nest=False)
+            return nside
+        if index is None and (counted := _counted_nside(self._hdu)):
+            return counted
+        raise InputError("the header has no NSIDE card, and the table is not a full sky: add the card")
+
+    def _map_columns(self, index: FitsColumn | None) -> list[FitsColumn]:
+        """Return the columns that have one number for each pixel."""
+        if index is not None:
+            columns = [column for column in self._hdu.columns if column is not index and column.repeat == index.repeat]
+            if not columns:
+                raise InputError(f"the table has the pixel index {index.column.name} but no column of values")
+            return columns
+        nside, rows = self._nside(None), self._hdu.rows
+        npix, count = 12 * nside**2, rows * self._hdu.columns[0].repeat
+        # The last row may be padded, but not so far that the table is a full sky of another Nside.
+        columns = [c for c in self._hdu.columns if rows == -(-npix // c.repeat)]
+        columns = [c for c in columns if c.repeat == columns[0].repeat and nside_of(rows * c.repeat) in (None, nside)]
+        if not columns:
+            cause = "the map is truncated or its NSIDE is wrong" if count < npix else "its NSIDE is wrong"
+            raise InputError(f"the table has {count:,} pixels but Nside {nside} needs {npix:,}: {cause}")
+        return columns
+
+    def _flatten(self, chosen: Sequence[FitsColumn], uniq: np.ndarray, nside: int | None) -> TableMap:
+        orders, pixels = split_uniq(uniq)
+        finest = 1 << int(orders.max())
+        nside = min(finest, DEFAULT_MAX_NSIDE) if nside is None else nside
+        check_nside(nside, nest=True)
+        flat = []
+        for column, stored in zip(chosen, self._whole(chosen), strict=True):
+            dtype = column.column.float_dtype
+            values = flatten(orders, pixels, column.coding.floats(stored, dtype), nside)
+            flat.append(values.astype(dtype, copy=False))
+        columns = tuple(replace(c.column, dtype=values.dtype.name) for c, values in zip(chosen, flat, strict=True))
+        info = MapInfo(Healpix(nside), columns, cards=descriptive(self._cards))
+        source = TableMap(info, ArrayTable(flat), [Coding(values.dtype) for values in flat], nest=True)
+        source.notes = (f"multi-order map with cells down to Nside {finest}, read flat at Nside {nside}",)
+        return source
+
+
+def find_maps(path: Path) -> list[FitsMap]:
+    """Return the file's maps: the tables that have HEALPix cards or, if none does, the length of a full sky."""
+    file = FitsFile(path)
+    tables = [hdu for hdu in file.hdus if hdu.columns]
+    declared = [hdu for hdu in tables if hdu.cards.keys() & {"PIXTYPE", "ORDERING", "NSIDE"}]
+    hdus = declared or [hdu for hdu in tables if _counted_nside(hdu) or "NSIDE" in file.hdus[0].cards]
+    if hdus:
+        return [FitsMap(file, hdu) for hdu in hdus]
+    if any("TFIELDS" in hdu.cards and "ZIMAGE" not in hdu.cards for hdu in file.hdus):
+        raise InputError("this FITS file has no HEALPix map: a binary table with an NSIDE card or 12 Nside^2 values")
+    if any(hdu.cards.get("NAXIS") for hdu in file.hdus):
+        raise InputError("this FITS file holds an image, not a HEALPix table: try reproject.reproject_to_healpix")
+    raise InputError("this FITS file holds no table: it is truncated, or is not a HEALPix map")
+
+
+def _counted_nside(hdu: Hdu) -> int | None:
+    return nside_of(hdu.rows * hdu.columns[0].repeat)
+
+
+def split_uniq(uniq: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each cell's order, and its NESTED pixel at that order."""
+    if uniq.dtype.kind not in "iu" or not len(uniq) or uniq.min() < 4:
+        raise InputError("the UNIQ column does not hold multi-order cell numbers")
+    uniq = uniq.astype(np.int64)
+    orders = np.searchsorted(_FIRST_UNIQ, uniq, side="right") - 1
+    return orders, uniq - _FIRST_UNIQ[orders]
+
+
+def flatten(orders: np.ndarray, pixels: np.ndarray, values: np.ndarray, nside: int) -> np.ndarray:
+    """Return a full-sky NESTED map: in each pixel, the mean by area of the cells that have a value there."""
+    flat_order = nside.bit_length() - 1
+    total, area = np.zeros((2, 12 * nside**2))
+    known = ~np.isnan(values)
+    for order in np.unique(orders[known]).tolist():
+        chosen = known & (orders == order)
+        finer_by = max(order - flat_order, 0)
+        children = 4 ** max(flat_order - order, 0)
+        rows, share = pixels[chosen] >> 2 * finer_by, 0.25**finer_by
+        np.add.at(total.reshape(-1, children), rows, values[chosen, None] * share)
+        np.add.at(area.reshape(-1, children), rows, share)
+    with np.errstate(invalid="ignore"):  # 0 / 0 is the NaN of a pixel with no value
+        return np.divide(total, area, out=total)

@@ -1,1 +1,0 @@
-"""The work behind `fasthp fit`: files, ranks and the demo."""

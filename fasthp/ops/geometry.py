@@ -1,0 +1,244 @@
+"""Where a model is read, and the tables through which the kernels see those points and a pyramid of grids."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fasthp.errors import InputError
+from fasthp.kernels.operands import FRACTION_BITS, Directions, RingPixels, Samples, Stencils
+from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Rings, healpix_rings, tile_count
+from fasthp.sphere.levels import HealpixLevels, Levels, LongitudeSpan
+from fasthp.sphere.pixels import nested_to_ring, unit_vectors
+
+TOLERANCE = 1e-5  # float32's pi is above pi
+WHOLE_TURN = LongitudeSpan()
+
+
+def as_angles(first: ArrayLike | Tensor, second: ArrayLike | Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return two coordinates as float64 tensors of one shape, keeping them differentiable."""
+    try:
+        one, other = torch.broadcast_tensors(_as_float64(first, device), _as_float64(second, device))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"coordinates must be arrays of numbers whose shapes broadcast: {error}") from None
+    return one, other
+
+
+def _as_float64(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
+    if not isinstance(values, Tensor):
+        plain = np.ma.filled(np.ma.asarray(values, dtype=np.float64), np.nan)
+        values = torch.from_numpy(np.require(plain, requirements=("C", "W", "E")))
+    return values.to(device, torch.float64)
+
+
+def check_colatitude(theta: Tensor) -> None:
+    if theta.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph cannot wait for the answer; the kernels clamp
+    if ((theta < -TOLERANCE) | (theta > math.pi + TOLERANCE)).any():
+        raise InputError("a coordinate lies beyond a pole: theta runs from 0 to pi, and latitude from -90 to 90")
+
+
+class Pixels(NamedTuple):
+    """The centres of the pixels `tiles[i] * tile_size + j`. Those past the end of the map repeat some other."""
+
+    grid: Grid
+    tiles: Tensor  # [tiles] int64, increasing
+    tile_size: int  # a power of two
+    stride: float = 1.0  # a hint for speed: about how many tiles apart they are
+    ring_order: bool = False  # number a HEALPix map's pixels along its rings, whatever its storage order
+
+    @property
+    def size(self) -> int:
+        return len(self.tiles) * self.tile_size
+
+    @property
+    def nested(self) -> bool:
+        return isinstance(self.grid, Healpix) and self.grid.stored_nest and not self.ring_order
+
+    def numbers(self) -> Tensor:
+        inside = torch.arange(self.tile_size, device=self.tiles.device)
+        return (self.tiles[:, None] * self.tile_size + inside).flatten().clamp_(max=self.grid.size - 1)
+
+    def areas(self) -> Tensor | None:
+        """Return the pixels' relative areas in float32, or None where they are equal."""
+        if not isinstance(self.grid, LatLon):
+            return None
+        return _tables(self.grid, self.tiles.device)[2][self.numbers().int() // self.grid.count]
+
+
+Points = Pixels | Directions
+
+
+def directions(points: Points) -> Directions:
+    if isinstance(points, Directions):
+        return points
+    grid, pixels = points.grid, points.numbers()
+    theta, *others = _tables(grid, pixels.device)
+    if isinstance(grid, LatLon):
+        return Directions(theta[pixels // grid.count], others[0][pixels % grid.count])
+    if not isinstance(grid, Healpix):
+        return Directions(theta[pixels], others[0][pixels])
+    start, shifted, half_cell = others
+    if points.nested:
+        ring, half_cells = nested_to_ring(grid.nside, pixels)
+    else:
+        ring = torch.searchsorted(start, pixels, right=True) - 1
+        half_cells = 2 * (pixels - start[ring]) + shifted[ring]
+    return Directions(theta[ring], half_cells * half_cell[ring])
+
+
+def wants_gradient(points: Points) -> bool:
+    return isinstance(points, Directions) and torch.is_grad_enabled() and any(angle.requires_grad for angle in points)
+
+
+def select(points: Points, chosen: Tensor) -> Directions:
+    theta, phi = directions(points)
+    return Directions(theta[chosen], phi[chosen])
+
+
+@lru_cache(maxsize=16)  # a CUDA graph cannot copy them from the host
+def _tables(grid: Grid, device: torch.device) -> list[Tensor]:
+    if isinstance(grid, Healpix):
+        rings = healpix_rings(grid.nside)
+        columns = [rings.theta, rings.start, rings.shifted, math.pi / rings.count]
+    else:
+        columns = [grid.theta, grid.phi, *([grid.row_areas.astype(np.float32)] if isinstance(grid, LatLon) else [])]
+    return [torch.tensor(column, device=device) for column in columns]
+
+
+class Pyramid:
+    """Grids from coarse to fine, whose cells are the rows of one table, each grid ring by ring."""
+
+    def __init__(self, levels: Sequence[Rings], device: torch.device, frame: LongitudeSpan = WHOLE_TURN) -> None:
+        self.device, self.rings, self.frame = device, levels, frame
+        self.offsets = [0, *accumulate(rings.cells for rings in levels)]
+        self._edges = np.unique(np.concatenate([[0, np.pi], *(rings.theta for rings in levels)]))
+        entries = [_entries(rings, offset, self._edges) for rings, offset in zip(levels, self.offsets, strict=False)]
+        self.stencils = Stencils(
+            torch.from_numpy(np.stack(entries)).to(device),
+            torch.from_numpy(self._edges).to(device),
+            tuple(int(rings.count.sum()) for rings in levels),
+            any((rings.stored < rings.count).any() for rings in levels),
+        )
+        self._map_rings: dict[Grid, Tensor | None] = {}
+
+    @property
+    def rows(self) -> int:
+        return self.offsets[-1]
+
+    @property
+    def levels(self) -> int:
+        return len(self.offsets) - 1
+
+    def samples(self, points: Points) -> Samples:
+        """Describe points to the kernels: as pixels of rings where that is possible, because it is quicker."""
+        if isinstance(points, Directions) or (rings := self._rings_of(points.grid)) is None:
+            theta, phi = directions(points)
+            return Directions(theta.contiguous(), self.turned(phi).contiguous())
+        # A large tile is a run of its own, however far away the next one is.
+        coverage = (1.0 if points.tile_size >= 64 else points.stride) / points.grid.size
+        if isinstance(points.grid, LatLon):  # a run along one row meets more cells than a square does
+            coverage *= 4
+        order = points.grid.nside.bit_length() - 1 if points.nested and isinstance(points.grid, Healpix) else -1
+        return RingPixels(points.tiles, points.tile_size, rings, order, coverage)
+
+    def turned(self, phi: Tensor) -> Tensor:
+        """Return longitudes in the pyramid's own frame."""
+        if self.frame == WHOLE_TURN:
+            return phi
+        west, span, margin = map(math.radians, self.frame)
+        if not margin:
+            return phi - west
+        outside = math.pi - span / 2
+        inside = (torch.remainder(phi - west + margin / 2 + outside, 2 * math.pi) - outside).clamp(0, span)
+        return (inside - margin / 2) * (2 * math.pi / span)
+
+    def centres(self, level: int, cells: Tensor) -> Directions:
+        """Return the directions of one level's `cells`, on the sphere and not in the frame."""
+        rings = self.rings[level]
+        columns = rings.start, rings.first + rings.shifted / 2, rings.count, rings.theta
+        first_cell, first, count, theta = (torch.tensor(column, device=self.device) for column in columns)
+        ring = torch.searchsorted(first_cell, cells, right=True) - 1
+        west, span, margin = map(math.radians, self.frame)
+        east = (cells - first_cell[ring] + first[ring]) / count[ring] * span
+        return Directions(theta[ring], west + east.where(east <= span - margin / 2, east - span))
+
+    def _rings_of(self, grid: Grid) -> Tensor | None:
+        if grid not in self._map_rings:
+            table = self._ring_table(grid)
+            self._map_rings[grid] = None if table is None else torch.from_numpy(table).to(self.device)
+        return self._map_rings[grid]
+
+    def _ring_table(self, grid: Grid) -> np.ndarray | None:
+        """Return `RingPixels.rings`, if the grid's rings start where the frame does.
+
+        Half cells are rounded up, so that a pixel at a cell's centre falls in that cell with a weight of exactly 1.
+        """
+        west, span, margin = self.frame
+        if isinstance(grid, Healpix) and self.frame == WHOLE_TURN:
+            rings = healpix_rings(grid.nside)
+            return _ring_table(rings.theta, 2 * rings.start - rings.shifted, -(-(1 << 61) // rings.count), self._edges)
+        if (
+            not isinstance(grid, LatLon)
+            or grid.west != west
+            or (margin and grid.step * (grid.count - 1) > span - margin / 2)
+        ):
+            return None
+        half_cell = math.ceil(Fraction(grid.step / span).limit_denominator(1 << 30) * (1 << 61))
+        rows = np.arange(len(grid.lats))
+        return _ring_table(grid.theta, 2 * grid.count * rows, np.full_like(rows, half_cell), self._edges)
+
+
+@lru_cache(maxsize=8)  # the steps of a series share one
+def pyramid_of(levels: Levels, device: torch.device) -> Pyramid:
+    return Pyramid(levels.rings, device, levels.frame)
+
+
+def runs_of_cells(levels: Levels, size: int, device: torch.device) -> Iterator[Points]:
+    """Yield the centres of the finest cells, `size` at a time. The last run may reach past them."""
+    count = levels.rings[-1].cells
+    for start in range(0, count, size):
+        stop = min(start + size, count)
+        if isinstance(levels, HealpixLevels) and levels.region is None:
+            tiles = torch.arange(start // TILE, tile_count(stop), device=device)
+            yield Pixels(Healpix(levels.nsides[-1]), tiles, TILE, ring_order=True)
+        else:
+            yield pyramid_of(levels, device).centres(-1, torch.arange(start, stop, device=device))
+
+
+def _entries(rings: Rings, offset: int, edges: np.ndarray) -> np.ndarray:
+    """Return one level of `Stencils.entries`, [bands, 2, 4]."""
+    theta = np.concatenate([[0], rings.theta, [np.pi]])
+    above = np.searchsorted(theta, edges[:-1], side="right") - 1
+    gap = theta[above + 1] - theta[above]
+    line = np.stack([(edges[:-1] - theta[above]) / gap, np.diff(edges) / gap], axis=1).astype(np.float32)
+
+    wanted = np.stack([above - 1, above], axis=1)
+    ring = np.clip(wanted, 0, len(rings.theta) - 1)
+    count = rings.count[ring]
+    phase = 2 * rings.first[ring] + rings.shifted[ring]
+    # Beyond the outermost ring, the pole is the mean of its four cells: the stand-in adds the far two.
+    phase = np.where(ring == wanted, phase, -(phase + count))
+    sizes = count + (rings.stored[ring] << 16)
+    return np.stack([offset + rings.start[ring], sizes, phase, line.view(np.int32)], axis=2).astype(np.int32)
+
+
+def _ring_table(theta: np.ndarray, origins: np.ndarray, half_cells: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    band = (np.searchsorted(edges, theta, side="right") - 1).clip(max=len(edges) - 2)
+    position = (theta - edges[band]) / np.diff(edges)[band]
+    latitude = (band << FRACTION_BITS) + (position * 2**FRACTION_BITS).astype(np.int64).clip(max=2**FRACTION_BITS - 1)
+    return np.stack([origins, latitude, half_cells])
+
+
+def moved(points: Directions, shift: Tensor) -> Directions:
+    """Return the directions of the unit vectors plus `shift` [3, n]."""
+    x, y, z = unit_vectors(*points).T + shift
+    x = x.where((x != 0) | (y != 0), 1e-30)  # a pole has no slope in longitude
+    return Directions(torch.atan2(torch.hypot(x, y), z), torch.atan2(y, x))

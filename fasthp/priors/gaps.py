@@ -1,0 +1,131 @@
+"""Filling the cells that no pixel reaches, with the prior that best predicts known cells which are hidden from it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fasthp.priors.smoothness import Prior, Smoother
+from fasthp.sphere.grids import Rings
+
+ORDERS = (1, 2, 3, 4)
+ZONALS = (0.0, 0.4, 1.5, 5.0)
+NOISES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+# A higher order would carry slopes far into a large hole.
+DEEP_PRIORS = [Prior(1), Prior(2, tension=1.0), Prior(2, tension=0.1), Prior(2, tension=0.01)]
+FOLDS = 8  # each hides its own share of the cells
+FEWEST_TRIALS = 30  # hidden cells; with fewer, the choice would be chance
+WHOLE_GRID = 200_000  # cells; a larger grid is judged on patches
+PATCHES, PATCH_SIDE = 12, 128
+BORDER = 4  # cells of a patch that feel its edge, and are not scored
+DEEP_STEPS, RIM_STEPS = 100, 50
+RIM = 2  # cells of a gap, from its edge, that count as near the data
+FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior for
+FEW_DEEP = 0.01  # of the gaps
+
+
+def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
+    """Return the best prior for single cells; without `noisy`, the best that passes through the data."""
+
+    def scattered(known: Tensor) -> list[Tensor]:
+        """A small map has more folds, or else a few bright sources would decide."""
+        fold = torch.from_numpy(np.random.default_rng(1).integers(FOLDS, size=len(known))).to(known.device)
+        return [fold == index for index in range(min(max(WHOLE_GRID // len(known), 1), FOLDS))]
+
+    error = _trial(smoother, values, known, scattered, RIM_STEPS)
+    if error is None:
+        return Prior()
+    best = descend([Prior(order) for order in ORDERS], error)
+    best = descend([best._replace(zonal=zonal) for zonal in ZONALS], error)
+    if noisy:  # noise makes a smooth signal look rough, so the next order gets a chance too
+        orders = [order for order in (best.order, best.order + 1) if 1 < order <= ORDERS[-1]]
+        ladders = ([best._replace(order=order, noise=noise) for noise in NOISES] for order in orders)
+        best = min(best, *(descend(ladder, error) for ladder in ladders), key=error)
+    return best
+
+
+def choose_deep_prior(smoother: Smoother, values: Tensor, known: Tensor) -> Prior:
+    """Return the best prior for holes like the map's own, which are copied to other places for the trial."""
+    error = _trial(smoother, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS)
+    return DEEP_PRIORS[1] if error is None else descend(DEEP_PRIORS, error)
+
+
+def _trial(
+    whole: Smoother, values: Tensor, known: Tensor, folds: Callable[[Tensor], list[Tensor]], steps: int
+) -> Callable[[Prior], float] | None:
+    """Return the function that scores a prior, or None if too few cells can be hidden."""
+    rings, scored = whole.rings, known
+    if rings.cells > WHOLE_GRID:
+        rings, cells, inside = _patches(rings, known.cpu().numpy(), np.random.default_rng(0))
+        values, known = values[cells], known[cells]
+        scored = known & torch.from_numpy(inside).to(known.device)
+    smoother, hiddens = Smoother(rings, values.device, whole.tick), [scored & fold for fold in folds(known)]
+    if min(int(sum(hidden.sum() for hidden in hiddens)), int((known & ~hiddens[0]).sum())) < FEWEST_TRIALS:
+        return None
+    starts = [smoother.fill(values.masked_fill(hidden, 0), hidden | ~known, Prior(1), steps) for hidden in hiddens]
+
+    @cache
+    def error(prior: Prior) -> float:
+        misses = [
+            (smoother.fill(start, hidden | ~known, prior, steps) - values).where(hidden, 0.0).square().sum()
+            for start, hidden in zip(starts, hiddens, strict=True)
+        ]
+        return float(torch.stack(misses).sum())
+
+    return error
+
+
+def descend(priors: list[Prior], error: Callable[[Prior], float]) -> Prior:
+    """Go along `priors` for as long as the error falls."""
+    best = priors[0]
+    for prior in priors[1:]:
+        if not error(prior) < error(best):
+            break
+        best = prior
+    return best
+
+
+def _patches(rings: Rings, known: np.ndarray, random: np.random.Generator) -> tuple[Rings, np.ndarray, np.ndarray]:
+    """Return a grid of square patches around known cells, its cells in `rings`, and which are far from an edge."""
+    start, candidates = rings.start, np.flatnonzero(known[::7]) * 7
+    offset, stored, inner = np.zeros((3, len(start)), np.int64)
+    for part in filter(len, np.array_split(candidates, PATCHES)):
+        cell = random.choice(part)
+        ring = np.searchsorted(start, cell, "right") - 1
+        turns = (rings.first[ring] + cell - start[ring]) / rings.count[ring]
+        near = np.arange(max(ring - PATCH_SIDE // 2, 0), min(ring + PATCH_SIDE // 2, len(start)))
+        near = near[near > np.flatnonzero(stored).max(initial=-2) + 1]  # an empty ring parts two patches
+        count, room = rings.count[near], rings.stored[near]
+        west = ((turns * count).astype(np.int64) - rings.first[near]) % count - PATCH_SIDE // 2
+        stored[near] = np.minimum(room, PATCH_SIDE)
+        offset[near] = np.where(room < count, west.clip(0, room - stored[near]), west % count)
+        inner[near[BORDER:-BORDER]] = 1
+    patches = replace(rings, first=(rings.first + offset) % rings.count, stored=stored)
+    ring = np.repeat(np.arange(len(start)), stored)
+    place = np.arange(len(ring)) - patches.start[ring]
+    inside = (inner[ring] > 0) & (place >= BORDER) & (place < stored[ring] - BORDER)
+    return patches, start[ring] + (offset[ring] + place) % rings.count[ring], inside
+
+
+def fill_gaps(smoother: Smoother, values: Tensor, known: Tensor, chosen: dict[str, Prior]) -> Tensor:
+    """Return `values` with the other cells filled. Deep in a hole they stay within the range of the known ones.
+
+    Priors that are not yet among the `chosen` are added to them, so that the steps of a series share them.
+    """
+    gaps, near = int((~known).sum()), known
+    if gaps <= FEW_GAPS:
+        return smoother.fill(values, ~known, Prior(), RIM_STEPS)
+    if "rim" not in chosen:
+        chosen["rim"] = choose_prior(smoother, values, known, noisy=True)
+    for _ in range(RIM):
+        near = near | (smoother.laplacian(near.float()) < 0)
+    if deep := int((~near).sum()):
+        if deep > FEW_DEEP * gaps and "deep" not in chosen:
+            chosen["deep"] = choose_deep_prior(smoother, values, known)
+        low, high = values[known].aminmax()
+        values = smoother.fill(values, ~known, chosen.get("deep", Prior()), DEEP_STEPS)
+        values = torch.where(near, values, values.clamp(low, high))
+    return smoother.fill(values, near & ~known, chosen["rim"], RIM_STEPS)

@@ -1,0 +1,118 @@
+"""A report's figures, as JSON can hold them. docs/report.md lists the keys."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fasthp.evaluation.metrics import Errors
+from fasthp.field import Field
+from fasthp.io.files import is_url, size_on_disk
+from fasthp.io.source import Column, MapInfo
+from fasthp.io.times import format_time, has_dates
+from fasthp.report.comparison import Comparison, Tally
+from fasthp.report.opening import Result, is_path
+from fasthp.report.views import Extent
+
+Figures = dict[str, Any]
+
+
+def field_figures(column: Column, tally: Tally, info: MapInfo, window: Extent) -> Figures:
+    errors, by_time = tally.errors, None
+    if info.times is not None:
+        steps = [_error_figures(step) for step in tally.by_step]
+        labels = [format_time(time, info.times) for time in info.times.values]
+        by_time = {"time": info.times.values, "label": labels} | {key: [s[key] for s in steps] for key in steps[0]}
+    return {
+        "unit": column.unit,
+        **_error_figures(errors),
+        "relative_rmse": errors.rmse / errors.std if errors.std else None,
+        **{key: getattr(errors, key) for key in ("mean", "std", "low", "high")},
+        "missing_in_input": info.npix * info.steps - tally.known,
+        "missing_in_result": tally.known - errors.pixels,
+        "histogram": tally.histogram(),
+        "by_latitude": tally.by_latitude(window.south, window.north),
+        "by_time": by_time,
+        "spectrum": None,
+    }
+
+
+def input_figures(data: Any, info: MapInfo, comparison: Comparison) -> Figures:
+    columns = zip(info.columns, comparison.tallies, strict=True)
+    return _file_figures(data, "input") | {
+        "grid": str(info.grid),
+        "steps": info.steps,
+        "dated": info.times is not None and has_dates(info.times),
+        "values": sum(tally.known for tally in comparison.tallies),
+        "value_bytes": sum(tally.known * np.dtype(column.dtype).itemsize for column, tally in columns),
+    }
+
+
+def result_figures(given: Any, result: Result, of_input: Figures, comparison: Comparison, *, whole: bool) -> Figures:
+    """Sizes are set against the input's only if the comparison covers the `whole` of what the result holds."""
+    figures: Figures = _file_figures(given, "result") | {
+        "kind": result.kind,
+        "grid": str(result.held.info.grid),
+    }
+    field = result.held if isinstance(result.held, Field) else None
+    training = field.training if field else {}
+    size, values, value_bytes = (
+        figures["bytes"],
+        *(of_input[key] if whole else None for key in ("values", "value_bytes")),
+    )
+    if _number(training.get("source_bytes")) and _number(training.get("source_values")):
+        values, value_bytes = training["source_values"], training["source_bytes"]
+    samples, seconds = _number(training.get("samples")), _number(training.get("train_seconds"))
+    read_seconds = None if result.kind == "map" else comparison.read_seconds  # a map may be read as it is opened
+    curve = training.get("pass_errors")
+    curve = [error for error in curve if _number(error) is not None] if isinstance(curve, list) else []
+    return figures | {
+        "compression_ratio": _ratio(value_bytes, size),
+        "bits_per_value": _ratio(size and 8 * size, values),
+        "read_seconds": read_seconds,
+        "values_per_second": _ratio(of_input["values"], read_seconds),
+        "parameters": field and field.parameters,
+        "holdout": _number(training.get("holdout")),
+        "device_name": training.get("device_name"),
+        "samples": samples,
+        "train_seconds": seconds,
+        "samples_per_second": _ratio(samples, seconds),
+        "passes": _number(training.get("passes")) or len(curve) or None,
+        "pass_errors": curve or None,
+    }
+
+
+def plain(value: Any) -> Any:
+    """Return lists for arrays, None for what is not finite, and text that UTF-8 can hold."""
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, dict):
+        return {plain(key): plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(entry) for entry in value]
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _error_figures(errors: Errors) -> Figures:
+    return {key: getattr(errors, key) for key in ("pixels", "rmse", "mae", "bias", "max_error", "psnr")}
+
+
+def _file_figures(given: Any, otherwise: str) -> Figures:
+    """Only the last part of a path is named: a page gets passed on, and a URL may hold a token."""
+    if not is_path(given):
+        return {"name": otherwise, "bytes": None}
+    if is_url(given):
+        return {"name": given.partition("?")[0].rstrip("/").rpartition("/")[2].rpartition("@")[2], "bytes": None}
+    return {"name": Path(given).absolute().name, "bytes": size_on_disk(given)}
+
+
+def _number(value: object) -> float | None:
+    """A model file's record of its training is free in form."""
+    return value if isinstance(value, int | float) and 0 <= value < 1e30 else None
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None

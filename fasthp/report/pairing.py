@@ -1,0 +1,111 @@
+"""Making the fields, steps and pixels of a result correspond to those of an input."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.field import Field
+from fasthp.io.masks import check_same_frame
+from fasthp.io.source import MapInfo, Source, Times, at_steps
+from fasthp.io.table import find_column, list_columns
+from fasthp.io.times import convert_times, describe_times, find_steps
+from fasthp.report.opening import column_names, shared_names, single_values, times_of
+from fasthp.sphere.grids import same_pixels
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """An input and a result on one grid, with as many steps. `columns` are the result's, for each of the input's."""
+
+    truth: Source
+    result: Source
+    columns: Sequence[int]
+    notes: Sequence[str] = ()
+
+
+def pair_up(truth: Source, held: Field | Source, *, fill_gaps: bool) -> Pairing:
+    check_same_frame(truth.info, held.info, "the result")
+    columns = _columns(truth.info, held.info)
+    notes = [*truth.notes, *_column_notes(truth.info, held.info, columns), *_coordinate_notes(truth.info, held.info)]
+    if isinstance(held, Field):
+        if not same_pixels(truth.info.grid, held.info.grid):
+            notes.append(f"the model was fitted on {held.info.grid}, and is evaluated on {truth.info.grid}")
+        return Pairing(
+            truth, held.on(truth.info.grid, _times_for(truth.info, held.info), fill_gaps=fill_gaps), columns, notes
+        )
+    if fill_gaps:
+        raise InputError("only a model can fill gaps: leave out --fill-gaps")
+    if not same_pixels(truth.info.grid, held.info.grid):
+        grids = f"the input is on {truth.info.grid}" + (
+            " and the result has other coordinates"
+            if str(truth.info.grid) == str(held.info.grid)
+            else f" and the result on {held.info.grid}"
+        )
+        raise InputError(f"{grids}: give the model as the result, or render it with --like INPUT")
+    wanted = _times_for(truth.info, held.info)
+    if wanted is None or held.info.times is None:
+        return Pairing(truth, held, columns, notes)
+    steps = _shared_steps(wanted, held.info.times)
+    if len(steps) < truth.info.steps:
+        notes.append(
+            f"the result has {len(steps):,} of the input's {truth.info.steps:,} steps: only those are compared"
+        )
+    return Pairing(at_steps(truth, list(steps)), at_steps(held, list(steps.values())), columns, notes)
+
+
+def _columns(truth: MapInfo, held: MapInfo) -> list[int]:
+    """Match fields by name, or in order if the two have no name in common."""
+    wanted, names = column_names(truth), column_names(held)
+    shared = shared_names(wanted, names)
+    if shared == wanted:
+        return [int(find_column([name.strip() for name in names], name) or 0) for name in wanted]
+    if not shared and len(wanted) == len(names):
+        return list(range(len(names)))
+    lacking = ", ".join(name for name in wanted if name not in shared)
+    raise InputError(f"the result has no field {lacking}: it has {list_columns(names)}; choose with --field")
+
+
+def _column_notes(truth: MapInfo, held: MapInfo, columns: Sequence[int]) -> list[str]:
+    notes = []
+    for ours, theirs in zip(truth.columns, (held.columns[place] for place in columns), strict=True):
+        if ours.name.casefold() != theirs.name.casefold():
+            notes.append(f"the input's {ours.name} is compared with the result's {theirs.name}")
+        if ours.unit and theirs.unit and ours.unit != theirs.unit:
+            notes.append(f"the input's {ours.name} is in {ours.unit} and the result's in {theirs.unit}, unconverted")
+    return notes
+
+
+def _coordinate_notes(truth: MapInfo, held: MapInfo) -> list[str]:
+    ours, theirs = single_values(truth), single_values(held)
+    differing = (name for name in ours if name in theirs and str(ours[name]) != str(theirs[name]))
+    names = [name for name in differing if ours[name] != theirs[name]]  # NaN is no difference, and 850.0 is 850
+    return [f"the input has {name}={ours[name]} and the result {name}={theirs[name]}" for name in names]
+
+
+def _times_for(truth: MapInfo, held: MapInfo) -> np.ndarray | None:
+    """Return the input's times in the result's units, or None if neither is a series."""
+    if held.times is None:
+        if truth.times is not None:
+            raise InputError(
+                f"the result is one map, and the input has {describe_times(truth.times)}:"
+                " choose with --select time=VALUE"
+            )
+        return None
+    times = times_of(truth)
+    if times is None:
+        raise InputError(f"the result has {describe_times(held.times)}, and the input is one map with no date")
+    return convert_times(times, held.times)
+
+
+def _shared_steps(wanted: np.ndarray, times: Times) -> dict[int, int]:
+    """Return the step of `times` for each place in `wanted` that has one."""
+    steps = {}
+    for place, time in enumerate(wanted):
+        with suppress(InputError):
+            steps[place] = find_steps(time, times)[0]
+    if not steps:
+        raise InputError(f"the input has none of the result's times, which are {describe_times(times)}")
+    return steps

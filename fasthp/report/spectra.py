@@ -1,0 +1,111 @@
+"""Angular power spectra of an input, its result and their difference, under the one mask of what both know."""
+
+import math
+from typing import Any
+
+import healpy
+import numpy as np
+
+from fasthp.evaluation.baselines import cubic
+from fasthp.evaluation.metrics import Errors
+from fasthp.report.comparison import KeptStep
+from fasthp.sphere.grids import Grid, Healpix, LatLon
+
+TOLERANCE = 0.01
+FIRST_MULTIPOLE = 2
+_ROUNDING = 1e-26  # of the variance: a multipole that is empty by symmetry has this much power from rounding
+_MOST_NSIDE = 2048  # finer maps are averaged down, as a transform's time goes with the cube of Nside
+_MOST_SPLINE_PIXELS = 1 << 24
+
+
+def has_spectrum(grid: Grid) -> bool:
+    """Regional grids and scattered points have none. A global grid may stop short of a pole, as ocean grids do."""
+    if isinstance(grid, LatLon):
+        return grid.period is not None and grid.lats[0] - grid.lats[-1] > 90
+    return isinstance(grid, Healpix)
+
+
+def spectra(step: KeptStep, errors: Errors) -> dict[str, Any] | None:
+    """Return the pseudo-spectra by multipole from 0, or None if there are none. `errors` are those of the step.
+
+    Each map loses its mean, is zero outside the mask, and has its power divided by the share of the sphere inside.
+    """
+    if not has_spectrum(step.grid) or not errors.pixels or not errors.std:
+        return None
+    nside, lmax = _resolution(step.grid)
+    if lmax < FIRST_MULTIPOLE:
+        return None
+    # The error is transformed in the result's place: it may be too small to survive a difference of transforms.
+    truth, share = _transform(step, 0, errors.mean, errors.std, nside, lmax)
+    error = _transform(step, 1, errors.bias, errors.std, nside, lmax)[0] if errors.rmse else np.zeros_like(truth)
+    if not share:
+        return None
+    original, wrong, cross = healpy.alm2cl(truth), healpy.alm2cl(error), healpy.alm2cl(truth, error)
+    excess = 2 * cross + wrong
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = 1 + np.where(np.abs(excess) < _ROUNDING, 0, excess / original)
+    exponent = 0 if 1e-100 < errors.std < 1e100 else round(math.log10(errors.std))  # squares must stay in range
+    factor = (errors.std / 10.0**exponent) ** 2 / share
+    return {
+        "right_to_multipole": highest_right(ratio),
+        "lmax": lmax,
+        "sky_fraction": share,
+        "unit_exponent": exponent,
+        "original": original * factor,
+        "result": (original + excess).clip(0) * factor,
+        "error": wrong * factor,
+        "ratio": ratio,
+    }
+
+
+def highest_right(ratio: np.ndarray) -> int | None:
+    """Return the multipole up to which every one from the first is right to TOLERANCE, or None if the first is not."""
+    right = np.append(np.abs(ratio[FIRST_MULTIPOLE:] - 1) <= TOLERANCE, False)
+    return FIRST_MULTIPOLE + int(right.argmin()) - 1 if right[0] else None
+
+
+def _resolution(grid: Grid) -> tuple[int, int]:
+    """Return the Nside of the transform and its highest multipole."""
+    if isinstance(grid, LatLon):
+        resolved = round(180 / max(grid.step, (grid.lats[0] - grid.lats[-1]) / (len(grid.lats) - 1))) - 1
+        if grid.size <= _MOST_SPLINE_PIXELS:
+            return resolved // 2 + 1, resolved
+        nside = min(resolved // 5 + 1, _MOST_NSIDE)  # coarse enough for every pixel to hold a cell's centre
+    else:
+        assert isinstance(grid, Healpix)
+        nside = grid.nside if grid.nside <= _MOST_NSIDE else min(grid.nside // 2, _MOST_NSIDE)
+    return nside, 3 * nside - 1
+
+
+def _transform(
+    step: KeptStep, which: int, mean: float, scale: float, nside: int, lmax: int
+) -> tuple[np.ndarray, float]:
+    """Return the coefficients of the truth (0) or the error (1), and the share of the sphere that is known."""
+    grid = step.grid
+    pieces = ((pixels, (values[which] - mean) / scale) for pixels, *values in step.pieces())
+    if isinstance(grid, LatLon) and grid.size <= _MOST_SPLINE_PIXELS:
+        cells = np.full(grid.size, np.nan)
+        for pixels, values in pieces:
+            cells[pixels] = values
+        rings = _ring_map(cubic(grid, cells, Healpix(nside, nest=False)), nside)
+        known = ~np.isnan(rings)
+        rings[~known] = 0
+    else:
+        rings, counts = np.zeros(12 * nside**2), np.zeros(12 * nside**2, np.uint16)
+        for pixels, values in pieces:
+            places = _ring_pixels(grid, pixels, nside)
+            np.add.at(rings, places, values)
+            np.add.at(counts, places, np.uint16(1))
+        known = counts > 0
+        np.divide(rings, counts, out=rings, where=known)
+    return healpy.map2alm(rings, lmax, iter=0), float(known.mean())
+
+
+def _ring_map(stored: np.ndarray, nside: int) -> np.ndarray:
+    return healpy.reorder(stored, n2r=True) if Healpix(nside).stored_nest else stored
+
+
+def _ring_pixels(grid: Grid, pixels: np.ndarray, nside: int) -> np.ndarray:
+    if isinstance(grid, Healpix) and grid.nside == nside:
+        return healpy.nest2ring(nside, pixels) if grid.stored_nest else pixels
+    return healpy.ang2pix(nside, *grid.centres(pixels))

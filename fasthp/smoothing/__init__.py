@@ -1,1 +1,0 @@
-"""What lies between the data: gaps, finer grids and the times between steps."""
