@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasthp.kernels import operands, tuning
 from fasthp.kernels.operands import Directions, Samples, Stencils
-from fasthp.kernels.stencil import DIRECTIONS, UNSPECIALIZED, VALUE, geometry_arguments, locate, stencil
+from fasthp.kernels.stencil import DIRECTIONS, UNSPECIALIZED, geometry_arguments, locate, stencil
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -92,22 +92,33 @@ def corners_kernel(
     phi: tl.tensor,
     n: tl.tensor,
     bands: tl.tensor,
+    WINDOWED: tl.constexpr,
+    MODE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     sample = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     band, position, longitude = locate(tl.minimum(sample, n - 1), theta, phi, edges, bands, 0, 0, 0, DIRECTIONS)
-    rows, weights = stencil(entries, edges, band, position, longitude, False, VALUE)
+    rows, weights = stencil(entries, edges, band, position, longitude, WINDOWED, MODE)
     for corner in tl.static_range(4):
         tl.store(out_rows + corner * n.to(tl.int64) + sample, rows[corner], mask=sample < n)
         tl.store(out_weights + corner * n.to(tl.int64) + sample, weights[corner], mask=sample < n)
 
 
-def corners(stencils: Stencils, samples: Directions) -> tuple[Tensor, Tensor]:
+def corners(stencils: Stencils, samples: Directions, mode: int = operands.VALUE) -> tuple[Tensor, Tensor]:
     """Return the rows (int64) and weights (float32) of the first level, each [4, n]."""
     n, launch = samples.size, tuning.launches(samples.theta.device)["lookup"]
     rows = samples.theta.new_empty((4, n), dtype=torch.int64)
     weights = samples.theta.new_empty((4, n), dtype=torch.float32)
     corners_kernel[(triton.cdiv(n, launch.block),)](
-        rows, weights, stencils.entries, stencils.edges, *samples, n, stencils.entries.shape[1], **launch.options()
+        rows,
+        weights,
+        stencils.entries,
+        stencils.edges,
+        *samples,
+        n,
+        stencils.entries.shape[1],
+        stencils.windowed,
+        mode,
+        **launch.options(),
     )
     return rows, weights

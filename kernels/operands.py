@@ -20,6 +20,14 @@ MAX_FEATURES = 16
 MAX_OUTPUTS = 16
 MAX_WIDTH = 256
 
+COEFFICIENT, PIXEL, BLURRED, MARGIN = range(4)  # the columns of a spline's table
+EASING = 0.125  # the share of a cell, at each end, over which a spline's corner weights lose their slope
+# A spline's correction is taken whole, and not at all, where its square is these shares of the square of its room.
+TRUSTED, REJECTED = 0.5, 3.0
+LATENT_GAIN = 4.0  # how much faster a decoder's other features move than its first, which the output feels more
+STIFFEST = 3.0  # a sample whose output follows the features more strongly than this takes a shorter step
+SMALLEST_SQUARE = 1e-36  # keeps a flat region's divisions finite
+
 VALUE, ALONG_THETA, ALONG_PHI = range(3)  # what a lookup returns: the value, or one of its slopes
 
 
@@ -46,7 +54,8 @@ class RingPixels(NamedTuple):
 
     tiles: Tensor  # [tiles] int64
     tile_size: int  # a power of two
-    # [3, rings] int64: 2 * first pixel - shifted; (band << FRACTION_BITS) + position; half a cell in 2^-62 turns
+    # [4, rings] int64: 2 * first pixel - shifted; (band << FRACTION_BITS) + position; half a cell in 2^-62 turns;
+    # a longitude that is added to the whole ring's
     rings: Tensor
     nested_order: int  # log2(Nside) if the pixel numbers are NESTED, -1 if they run along the rings
     coverage: float = 1.0  # a hint for speed: the share of the sphere that one sample adds to a run of samples
@@ -66,6 +75,26 @@ class Directions(NamedTuple):
 
 
 Samples = RingPixels | Directions
+
+
+class SplineRings(NamedTuple):
+    """One grid from pole to pole, with one more ring at each end: the one across the pole."""
+
+    rings: Tensor  # [rings + 2, 4] int32: the first row; count; stored; the first cell's longitude in half cells
+    edges: Tensor  # [rings] float64: colatitudes, from 0 to pi
+
+
+class Corners(NamedTuple):
+    """A decoder's view of the four cells around each sample, for C fields with F features each.
+
+    A field is `sums + scales * network(inputs)`. The inputs are each corner's features in turn, the first less
+    `sums` and all over `scales`, and then 4 w - 1 for each corner's weight w. The fields share one network.
+    """
+
+    inputs: Tensor  # [4 F + 4, C * n]
+    sums: Tensor  # [C, n] float32: the first feature, interpolated
+    scales: Tensor  # [C, n] float32: the root mean square of what it divides
+    rows: Tensor  # [4, n] int32
 
 
 class RingGraph(NamedTuple):

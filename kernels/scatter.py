@@ -22,6 +22,13 @@ COPIES = tl.constexpr(64)
 
 
 @triton.jit
+def as_summed_in(table: tl.tensor, values: tl.tensor) -> tl.tensor:
+    if table.dtype.element_ty == tl.int64:
+        values = tl.floor(tl.where(tl.abs(values) < float("inf"), values, 0.0) / FIXED_POINT_UNIT + 0.5).to(tl.int64)
+    return values
+
+
+@triton.jit
 def add_rows(
     table: tl.tensor,
     copy: tl.tensor,
@@ -32,8 +39,7 @@ def add_rows(
     FEATURES: tl.constexpr,
 ) -> None:
     feature = tl.arange(0, values.shape[1])[None, :]
-    if table.dtype.element_ty == tl.int64:
-        values = tl.floor(tl.where(tl.abs(values) < float("inf"), values, 0.0) / FIXED_POINT_UNIT + 0.5).to(tl.int64)
+    values = as_summed_in(table, values)
     target = tl.multiple_of(tl.where(row < COPIED_ROWS, copy, table), 16)  # which keeps the atomics wide
     cells = (target + row.to(tl.int64) * FEATURES)[:, None] + feature
     tl.atomic_add(cells, values, mask=live[:, None] & (feature < FEATURES), sem="relaxed")

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fasthp.kernels import operands
 from fasthp.kernels.operands import Directions, Samples, Stencils
@@ -22,14 +23,19 @@ TURNS_PER_RADIAN = tl.constexpr(0.5 / math.pi)
 DIRECTIONS, NESTED, RING = (tl.constexpr(kind) for kind in range(3))
 
 # Left as plain integers, so that one compiled kernel serves every map, level range and batch size.
-UNSPECIALIZED = ["n", "levels", "bands", "tile_bits", "ring_count", "nested_order"]
+LOCATE_UNSPECIALIZED = ["n", "bands", "tile_bits", "ring_count", "nested_order"]
+UNSPECIALIZED = [*LOCATE_UNSPECIALIZED, "levels"]
 
 
 def geometry_arguments(stencils: Stencils, samples: Samples) -> dict[str, Any]:
     """Return the arguments that every kernel which calls `locate` and `stencil` has."""
-    levels, bands = stencils.entries.shape[:2]
-    shared = {"entries": stencils.entries, "edges": stencils.edges, "levels": levels, "bands": bands}
-    shared |= {"n": samples.size, "WINDOWED": stencils.windowed}
+    own = {"entries": stencils.entries, "levels": len(stencils.entries), "WINDOWED": stencils.windowed}
+    return own | locate_arguments(stencils.edges, samples)
+
+
+def locate_arguments(edges: Tensor, samples: Samples) -> dict[str, Any]:
+    """Return the arguments that every kernel which calls `locate` has."""
+    shared = {"edges": edges, "bands": len(edges) - 1, "n": samples.size}
     if isinstance(samples, Directions):
         unused = {"tile_bits": 0, "ring_count": 0, "nested_order": 0}
         return (
@@ -114,16 +120,24 @@ def locate(
         band = (latitude >> FRACTION_BITS).to(tl.int32)
         position = (latitude & FRACTION_MASK).to(tl.int32).to(tl.float32) * FRACTION_UNIT
         longitude = ((half_cells * tl.load(rings_or_phi + 2 * ring_count + ring)) >> SPARE_BITS) + 1
+        longitude += tl.load(rings_or_phi + 3 * ring_count + ring)
     return band, position, longitude & (TURN - 1)
+
+
+@triton.jit
+def load_four(row_ptr: tl.tensor) -> tl.tuple:
+    """Return the four words of each row, from one 16-byte load."""
+    words = tl.load(row_ptr[:, None] + tl.arange(0, 4)[None, :])
+    even, odd = tl.split(tl.reshape(words, (words.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
 
 
 @triton.jit
 def ring_cells(entry: tl.tensor, longitude: tl.tensor, WINDOWED: tl.constexpr, MODE: tl.constexpr) -> tl.tuple:
     """Return one ring's rows and shares to the west and east, whether it is a pole, whether it is stored, a or b."""
-    words = tl.load(entry[:, None] + tl.arange(0, 4)[None, :])  # one 16-byte load
-    even, odd = tl.split(tl.reshape(words, (words.shape[0], 2, 2)))
-    offset, phase = tl.split(even)
-    sizes, line = tl.split(odd)
+    offset, sizes, phase, line = load_four(entry)
     count = sizes & 0xFFFF
 
     along = longitude * count

@@ -37,6 +37,9 @@ PORTABLE = {
     "adam_touched": Launch(512, 4),
     "adam_dense": Launch(512, 4),
     "laplacian": Launch(256, 4),
+    "spline": Launch(128, 4),
+    "gather_corners": Launch(128, 4),
+    "scatter_corners": Launch(128, 4),
 }
 # Chosen with `python -m perf.sweep`.
 HOPPER = PORTABLE | {

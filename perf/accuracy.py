@@ -19,6 +19,7 @@ from fasthp.evaluation import baselines
 from fasthp.evaluation.metrics import measure_on
 from fasthp.field import Field
 from fasthp.fitting.fit import fit_source
+from fasthp.fitting.plan import choose_design
 from fasthp.fitting.settings import GRID_MODELS, MODELS, Settings
 from fasthp.io.arrays import array_map
 from fasthp.io.inputs import open_map
@@ -171,15 +172,44 @@ def polar_ratio(device: str | None) -> float:
     return float(np.sqrt(squares[:, polar].mean() / squares[:, ~polar].mean()))
 
 
+def paper_grids(case: Case, title: str, arguments: argparse.Namespace, results: Results) -> None:
+    """The paper's model on HEALPix grids and on equirectangular ones with as many parameters, on hidden pixels.
+
+    On the map's own grid each hidden pixel is a cell that gets no gradient, so only the coarser pair is fair.
+    """
+    trial, nside = case.trial("hidden"), case.source.info.nside
+
+    def parameters(**grid: Any) -> int:
+        settings = Settings(preset="paper", **grid).resolved(case.source.info.grid)
+        return choose_design(case.source, settings, torch.device("cpu")).method.architecture.parameters
+
+    for name, finest in ("own grid", nside), ("half as fine", nside // 2):
+        wanted = parameters(nside_grid=finest)
+        _, rows = min(
+            (abs(parameters(grid_rows=rows, growth=2) - wanted), rows) for rows in range(2 * finest, 3 * finest + 4)
+        )
+        grids: dict[str, Any] = {"healpix": {"nside_grid": finest}, "equirect": {"grid_rows": rows, "growth": 2}}
+        for family, grid in grids.items():
+            field = trial.fit(arguments.device, preset="paper", epochs=arguments.paper, **grid)
+            results.add(
+                f"{title}, paper's grids", f"{family}, {name}", rmse=trial.score(field), parameters=field.parameters
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("maps", nargs="*", help=f"files, or of: simulation, {', '.join(DATA)} (default: all these)")
     parser.add_argument("--seconds", type=float, help="of training for each other network")
+    parser.add_argument("--paper", type=int, metavar="EPOCHS", help="only compare the paper's two kinds of grid")
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--output", type=Path, help="a JSON file for the results")
     arguments = parser.parse_args()
     folder = Path(os.environ["FASTHP_DATA"]) if "FASTHP_DATA" in os.environ else None
     results = Results(arguments.output, resolve_device(arguments.device))
+    if arguments.paper:
+        for name in arguments.maps:
+            paper_grids(open_case(name, folder), Path(name).name, arguments, results)
+        return
     warm = open_case("simulation", None).trial("x4")
     warm.fit(arguments.device)
     for settings in RIVALS.values() if arguments.seconds else ():
@@ -205,10 +235,6 @@ def _run_trial(trial: Trial, title: str, arguments: argparse.Namespace, results:
     seconds = time.perf_counter() - began
     record("fasthp", trial.score(field), seconds=seconds)
     if arguments.seconds:
-        with torch.no_grad():
-            for model, _ in field.contents.predictor.keyframes:
-                model.network.layers(model.weights)[-1].zero_()
-        record("fasthp without its network", trial.score(field))
         for name, settings in RIVALS.items():
             field = timed_fit(trial, arguments.device, arguments.seconds, settings)
             record(name, trial.score(field), seconds=field.training["train_seconds"])

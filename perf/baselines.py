@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fasthp.fitting.step import Sampler
+from fasthp.models.decoder import DecoderArchitecture
+from fasthp.models.model import NetworkArchitecture
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.ops.cpu.wide import TRAINING_DTYPE
 from fasthp.ops.graph import Replay
@@ -25,7 +27,7 @@ def nsides_of(architecture: PyramidArchitecture) -> tuple[int, ...]:
     return architecture.levels.nsides
 
 
-def plain_mlp(architecture: PyramidArchitecture, inputs: int | None = None) -> nn.Sequential:
+def plain_mlp(architecture: NetworkArchitecture, inputs: int | None = None) -> nn.Sequential:
     sizes = [inputs or architecture.network.inputs, *[architecture.width] * architecture.depth]
     hidden = (module for a, b in pairwise(sizes) for module in (nn.Linear(a, b), nn.ReLU()))
     return nn.Sequential(*hidden, nn.Linear(architecture.width, architecture.outputs))
@@ -92,15 +94,19 @@ class TunedTorch(nn.Module):
         self._loss: Callable[..., Tensor] = torch.compile(self.loss, dynamic=False)
         self._replay = Replay(self.device)
 
-    def features(self, pixels: Tensor) -> Tensor:
-        """Return [n, levels, features]."""
+    def stencils(self, pixels: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Return the western and eastern rows, the eastern shares and the rings' shares, each [n, levels, 2 rings]."""
         ring, turns = self.coordinates[pixels].unbind(1)
         offset, count = self.cells[ring.int()].unbind(-1)  # [n, levels, 2 rings]
         shift, share = self.shares[ring.int()].unbind(-1)
         along = turns[:, None, None] * count - shift
         west, east_share = along.floor().int(), along - along.floor()
+        return [offset + west % count, offset + (west + 1) % count], east_share, share
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """Return [n, levels, features]."""
         table: Tensor = self.table
-        rows = [offset + west % count, offset + (west + 1) % count]
+        rows, east_share, share = self.stencils(pixels)
         if self.replicated_rows:
             table = torch.cat([table, table[: self.replicated_rows].repeat(REPLICAS, 1)])
             copy = len(self.table) + torch.arange(len(pixels), device=pixels.device) % REPLICAS * self.replicated_rows
@@ -127,6 +133,35 @@ class TunedTorch(nn.Module):
         self.optimiser.step()
 
 
+class TorchDecoder(TunedTorch):
+    """The default model. In this baseline's favour, it trains on the pixels themselves and asks no teacher."""
+
+    def __init__(self, architecture: DecoderArchitecture, sampler: Sampler) -> None:
+        sizes = {name: getattr(architecture, name) for name in ("features", "width", "depth", "outputs")}
+        super().__init__(PyramidArchitecture(levels=architecture.pyramids["grid"], skip=False, **sizes), sampler)
+        self.padding = -architecture.network.inputs % 8
+        self.mlp = plain_mlp(architecture, architecture.network.inputs + self.padding).to(self.device)
+        on_gpu = self.device.type == "cuda"
+        self.optimiser = torch.optim.Adam(self.mlp.parameters(), 2e-3, (0.9, 0.99), fused=True, capturable=on_gpu)
+        self.descent = torch.optim.SGD([self.table], sampler.batch_size / 8, fused=True)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        rows, east_share, share = self.stencils(pixels)
+        cells = self.table[torch.stack(rows, 3).flatten(1)]  # [n, corners, features]
+        weights = (torch.stack([1 - east_share, east_share], 3) * share[..., None]).flatten(1)
+        sums = (cells[..., 0] * weights).sum(1)
+        cells = (cells - nn.functional.pad(sums[:, None, None], (0, cells.shape[2] - 1))).flatten(1)
+        scales = (cells.square().mean(1) + 1e-36).sqrt()
+        inputs = nn.functional.pad(torch.cat([cells / scales[:, None], 4 * weights - 1], 1), (0, self.padding))
+        with autocast(self.device):
+            return sums + scales * self.mlp(inputs)[:, 0].float()
+
+    def _step(self) -> None:
+        self.descent.zero_grad()
+        super()._step()
+        self.descent.step()
+
+
 def _tables(architecture: PyramidArchitecture, nside: int) -> dict[str, np.ndarray]:
     data, cells, shares, offset = healpix_rings(nside), [], [], 0
     for grid in architecture.levels.rings:
@@ -146,7 +181,7 @@ def _tables(architecture: PyramidArchitecture, nside: int) -> dict[str, np.ndarr
     }
 
 
-def mlp_alone(architecture: PyramidArchitecture, batch_size: int, device: torch.device) -> Callable[[], object]:
+def mlp_alone(architecture: NetworkArchitecture, batch_size: int, device: torch.device) -> Callable[[], object]:
     """Return the network's forward and backward pass, to its inputs too, with no grid and no optimiser."""
     inputs = architecture.network.inputs + -architecture.network.inputs % 8
     mlp, targets = plain_mlp(architecture, inputs).to(device), torch.randn(batch_size, 1, device=device)

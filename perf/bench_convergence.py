@@ -14,7 +14,7 @@ from fasthp.ops.geometry import Pixels
 from perf.baselines import PaperRecipe, TunedTorch
 from perf.bench_model import LARGE_BATCH
 from perf.harness import clock
-from perf.workbench import PRESETS, Workbench
+from perf.workbench import Workbench
 
 SCORED_PIXELS = 1 << 17
 SPACING = 1.25  # between the times of two scores
@@ -52,14 +52,14 @@ class Curve:
 
 
 def convergence(bench: Workbench) -> None:
-    """The map is on the device already, and scoring is not timed."""
-    for preset in PRESETS:
+    """Reading the map and scoring are not timed."""
+    for preset in "default", "paper":
         bench.step(preset)(1.0)  # compiles the kernels
         if preset == "default":
             _fit(bench, preset)
         _fit(bench, preset).record(f"fasthp, {preset}")
     # Plain PyTorch learns fastest from random pixels, with the narrow network.
-    plain = TunedTorch(bench.model().architecture, bench.step("paper").sampler)
+    plain = TunedTorch(bench.architecture("pyramid"), bench.step("paper").sampler)
     for _ in range(2):  # compiling and capturing are not timed
         plain.step()
     _train(Curve(bench, plain), plain.step).record("plain PyTorch")

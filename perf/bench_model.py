@@ -3,22 +3,23 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import healpy
 import torch
 
+from fasthp import fit_field
 from fasthp.field import Field
-from fasthp.fitting.step import FusedStep
 from fasthp.kernels.operands import Samples
 from fasthp.models.file import Contents
 from fasthp.models.grid_modules import HealpixGrid
 from fasthp.models.predictor import Keyframe, Predictor
-from perf.baselines import PaperRecipe, TunedTorch, mlp_alone, nsides_of
+from fasthp.ops.spline import Spline
+from perf.baselines import PaperRecipe, TorchDecoder, TunedTorch, mlp_alone
 from perf.harness import measure, measure_replayed
 from perf.workbench import PRESETS, Workbench
 
 LARGE_BATCH = 1 << 22
-HEALPY_POINTS = 1 << 18
 
 
 def machine(bench: Workbench) -> None:
@@ -32,7 +33,7 @@ def machine(bench: Workbench) -> None:
 
 
 def lookup(bench: Workbench) -> None:
-    step = bench.step()
+    step = bench.step("pyramid")
     model, n = step.model, step.sampler.batch_size
     tiles = model.pyramid.samples(step.sampler.batch().pixels)
     directions = bench.directions(n)
@@ -48,7 +49,7 @@ def lookup(bench: Workbench) -> None:
     bench.record("lookup", "HealpixGrid under autograd, both ways", timing, n)
 
 
-def _steps(bench: Workbench) -> Iterator[tuple[str, FusedStep]]:
+def _steps(bench: Workbench) -> Iterator[tuple[str, Any]]:
     """Yield each preset at its own batch size and, on a GPU, the paper's at a large one too."""
     for preset in PRESETS:
         yield preset, bench.step(preset)
@@ -68,7 +69,8 @@ def plain_torch(bench: Workbench) -> None:
     """The same models and batches as in `training`."""
     for preset, step in _steps(bench):
         torch.cuda.empty_cache()
-        plain = TunedTorch(step.model.architecture, step.sampler)
+        baseline: Any = TorchDecoder if preset == "default" else TunedTorch
+        plain = baseline(step.model.architecture, step.sampler)
         timing = measure(plain.step, bench.device, rounds=3, warmups=3)
         bench.record(
             "training", f"{preset}: plain PyTorch", timing, step.sampler.batch_size, batch=step.sampler.batch_size
@@ -91,18 +93,27 @@ def paper_recipe(bench: Workbench) -> None:
 
 
 def inference(bench: Workbench) -> None:
-    """Coordinates and results are on the device, except where a case says otherwise."""
+    """The main job's model and that on the map's own grid. Points are on the device, unless a case says otherwise."""
     survey, n = bench.survey, min(bench.npix, 1 << 25 if bench.on_gpu else 1 << 21)
-    predictor, (theta, phi) = Predictor([Keyframe(bench.model(), survey.normalisation)]), bench.directions(n)
-    field = Field(Contents(bench.source.info, predictor, [survey.coverage], "float32", {}))
-    bench.record("sample", "fasthp", measure(lambda: field.sample(theta=theta, phi=phi), bench.device), n)
+    theta, phi = bench.directions(n)
     angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]
-    if bench.on_gpu:
-        timing = measure(lambda: field.sample(theta=angles[0], phi=angles[1]), bench.device)
-        bench.record("sample", "fasthp, NumPy in and out", timing, len(angles[0]))
-    few, nsides = [angle[:HEALPY_POINTS] for angle in angles], nsides_of(bench.architecture())
-    timing = measure(lambda: [healpy.get_interp_weights(nside, *few) for nside in nsides], bench.device, rounds=3)
-    bench.record("sample", "healpy, the weights alone", timing, len(few[0]))
-    for nest in True, False:
-        timing = measure(partial(field.render_tensor, nest=nest), bench.device, rounds=3, warmups=1 + bench.on_gpu)
-        bench.record("render", "NESTED" if nest else "RING", timing, bench.npix)
+    predictor = Predictor([Keyframe(bench.model(), survey.normalisation)])
+    fields = {
+        "half as fine": Field(Contents(bench.source.info, predictor, [survey.coverage], "float32", {})),
+        "own grid": fit_field(bench.path, device=bench.device),
+    }
+    for name, field in fields.items():
+        bench.record("sample", name, measure(partial(field.sample, theta=theta, phi=phi), bench.device), n)
+        timing = measure(partial(field.sample, theta=angles[0], phi=angles[1]), bench.device)
+        bench.record("sample", f"{name}, NumPy in and out", timing, len(angles[0]))
+        for nest in True, False:
+            timing = measure(partial(field.render_tensor, nest=nest), bench.device, rounds=3, warmups=1 + bench.on_gpu)
+            bench.record("render", f"{name}, {'NESTED' if nest else 'RING'}", timing, bench.npix)
+    model = fields["own grid"].model
+    prepare = partial(Spline, model.architecture.pyramids["grid"], model.tensors()["grid"])
+    bench.record(
+        "sample", "own grid, before the first point", measure(prepare, bench.device, rounds=3, warmups=1), bench.npix
+    )
+    ring_map = fields["own grid"].render(nest=False)
+    timing = measure(lambda: healpy.get_interp_val(ring_map, *angles), bench.device, rounds=3)
+    bench.record("sample", "healpy.get_interp_val", timing, len(angles[0]))

@@ -16,13 +16,24 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from fasthp.kernels import tuning
-from fasthp.kernels.operands import ALONG_PHI, ALONG_THETA, Adam, AdamState, Directions, Loss, Network
+from fasthp.kernels.operands import (
+    ALONG_PHI,
+    ALONG_THETA,
+    PIXEL,
+    Adam,
+    AdamState,
+    Directions,
+    Gradients,
+    Loss,
+    Network,
+    SplineRings,
+)
 from fasthp.ops.backend import triton_backend
 from fasthp.ops.geometry import Pixels, Pyramid
 from fasthp.priors.smoothness import ring_graph
 from fasthp.sphere.grids import Healpix, healpix_rings
 
-DEFAULT, PAPER = Network(22, 64, 2, 1), Network(22, 256, 4, 1)
+DEFAULT, PYRAMID, PAPER = Network(12, 64, 2, 1), Network(22, 64, 2, 1), Network(22, 256, 4, 1)
 LARGEST = [
     Network(63, 64, 2, 16),
     Network(224, 256, 3, 16),
@@ -76,11 +87,32 @@ def launch_grid_kernels(width: int, *, every_variant: bool) -> None:
     backend.adam(AdamState(table, table, table, table, None), Adam(1), sums)
 
 
-def launch_network_kernels(network: Network, n: int = N, *, weighted: bool = False) -> None:
+def launch_decoder_kernels(fields: int, features: int, *, every_variant: bool) -> None:
+    backend, pyramid = triton_backend(), Pyramid([healpix_rings(1)], torch.device("cpu"))
+    table, touched = torch.empty(16, fields * features), torch.empty(2, dtype=torch.int8)
+    tiles, rings = (
+        torch.zeros(N // 256, dtype=torch.int64),
+        SplineRings(torch.empty(7, 4, dtype=torch.int32), pyramid.stencils.edges),
+    )
+    kinds = [pyramid.samples(Pixels(Healpix(64), tiles, 256))]
+    if every_variant:
+        kinds += [pyramid.samples(Pixels(Healpix(48), tiles, 256)), Directions(*torch.empty(2, N, dtype=torch.float64))]
+        backend.spline(torch.empty(fields, 14, 4), rings, kinds[1], PIXEL)
+    for samples in kinds:
+        backend.spline(torch.empty(fields, 14, 4), rings, samples, None)
+        corners = backend.gather_corners(table, pyramid.stencils, samples, fields)
+    for gradients in (table, table.long())[: 1 + every_variant]:
+        state = AdamState(table, gradients, table, None, touched)
+        backend.scatter_corners(state, corners, corners.sums, Gradients(corners.sums, corners.inputs, table), table)
+
+
+def launch_network_kernels(network: Network, n: int = N, *, weighted: bool = False, skip: bool = True) -> None:
     weights, features = torch.empty(network.offsets[-1]), torch.empty(network.inputs, n).half()
     sums = torch.empty(network.outputs, n)
-    triton_backend().forward(network, weights, features, sums)
-    triton_backend().step(network, weights, features, sums, Loss(sums, sums[0]) if weighted else Loss(sums))
+    triton_backend().forward(network, weights, features, sums if skip else None)
+    triton_backend().step(
+        network, weights, features, sums if skip else None, Loss(sums, sums[0]) if weighted else Loss(sums)
+    )
 
 
 def resources(kernel: Any) -> dict[str, Any]:
@@ -109,12 +141,15 @@ def main() -> None:
     arguments = parser.parse_args()
     with compiling_for(arguments.capability) as compiled:
         launch_grid_kernels(2, every_variant=arguments.all)
-        for network in DEFAULT, PAPER:
+        launch_decoder_kernels(1, 2, every_variant=arguments.all)
+        launch_network_kernels(DEFAULT, weighted=True, skip=False)
+        for network in PYRAMID, PAPER:
             launch_network_kernels(network)
         if arguments.all:
             for width in 1, 3, 16:
                 launch_grid_kernels(width, every_variant=False)
-            for network in DEFAULT, PAPER:
+            launch_decoder_kernels(4, 3, every_variant=False)
+            for network in PYRAMID, PAPER:
                 launch_network_kernels(network, 1)  # Triton makes a constant of an argument that is 1
             for network in LARGEST:
                 launch_network_kernels(network, weighted=True)

@@ -17,14 +17,27 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = "tests", "sanitizer", "sweep", "benchmarks", "baselines", "commands", "trace", "counters"
 STAGE_SECONDS = 300
-KERNEL_TESTS = "tests/kernels/test_grid.py", "tests/kernels/test_latlon.py", "tests/kernels/test_network.py"
+KERNEL_TESTS = (
+    "tests/kernels/test_grid.py",
+    "tests/kernels/test_latlon.py",
+    "tests/kernels/test_network.py",
+    "tests/kernels/test_spline.py",
+    "tests/kernels/test_corners.py",
+)
 FIT_TESTS = (
     "tests/kernels/test_step.py",
     "tests/models/test_grid_modules.py",
     "tests/test_field.py",
     "tests/fitting/test_streaming.py",
 )
-MODEL_TESTS = "tests/priors/test_accuracy.py", "tests/fitting/test_latlon.py", "tests/models/test_networks.py"
+MODEL_TESTS = (
+    "tests/priors/test_accuracy.py",
+    "tests/fitting/test_latlon.py",
+    "tests/models/test_networks.py",
+    "tests/models/test_interpolant.py",
+    "tests/models/test_decoder.py",
+    "tests/kernels/test_main_job.py",
+)
 GPU_TESTS = *KERNEL_TESTS, *FIT_TESTS, *MODEL_TESTS, "-k", "triton or cuda or test_step"
 SANITIZER = "compute-sanitizer", "--error-exitcode=1", "--kernel-name=regex=^[a-z_]+_kernel$"
 SANITIZED_TESTS = *KERNEL_TESTS, "-k", "triton and not healpys_values and not groups and not 32_bits"

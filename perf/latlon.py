@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +9,33 @@ import numpy as np
 import torch
 
 from fasthp import fit_field
-from fasthp.fitting.direct import DirectMethod
-from fasthp.fitting.feed import Slots, Tiles
+from fasthp.fitting.fit import fit_source
+from fasthp.fitting.observers import Event
 from fasthp.fitting.settings import Settings
-from fasthp.fitting.step import FusedStep, Sampler
-from fasthp.io.source import all_tiles
-from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
+from fasthp.io.source import Column, HeldMap, MapInfo
 from fasthp.ops.backend import resolve_device
 from fasthp.sphere.grids import TILE, Healpix, LatLon
-from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels, nside_ladder, shape_ladder
-from perf.harness import Results, measure
+from perf.harness import Results, clock, spread
+
+TIMED_STEPS = 20
 
 
 def training_rates(results: Results, device: torch.device, nside: int) -> None:
-    """Maps of the same size, each with a grid half as fine and the same number of levels."""
-    rows, healpix = round(nside * 6**0.5), HealpixLevels(nside_ladder(nside // 2))
-    finest = EquirectLevels.whole_sphere(rows // 2 + 1)
-    shapes = shape_ladder(finest.shapes[0], ((rows // 2) / 16) ** (1 / (len(healpix) - 1)))
-    cases: list[tuple[Healpix | LatLon, Levels]] = [
-        (Healpix(nside), healpix),
-        (LatLon(tuple(np.linspace(90, -90, rows + 1)), 0.0, 180 / rows, 2 * rows), finest.with_shapes(shapes)),
-    ]
-    for grid, levels in cases:
-        model = PyramidModel(
-            PyramidArchitecture(levels=levels, features=2, width=64, depth=2, outputs=1, skip=True), device
-        ).randomise(0)
-        model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
-        ids = torch.tensor([*all_tiles(grid.size), 0], device=device)
-        recipe = DirectMethod(model.architecture, Settings(), grid, device).recipe(grid.size)
-        store = Tiles(ids, torch.randn(1, len(ids), TILE, device=device), grid)
-        sampler = Sampler(store, len(ids) - 1, recipe.tile, recipe.batch_size)
-        sampler.shuffle(Slots(0, len(ids) - 1), [0])
-        timing = measure(partial(FusedStep(model, recipe, sampler), 1.0), device, rounds=15, warmups=3)
-        results.add("training", str(grid), timing, sampler.batch_size, levels=len(levels))
+    """Maps of the same size, each with a grid half as fine."""
+    rows = 2 * round(nside * 6**0.5 / 2)
+    lattice = LatLon(tuple(np.linspace(90, -90, rows + 1)), 0.0, 180 / rows, 2 * rows)
+    for grid, finest in (Healpix(nside), {"nside_grid": nside // 2}), (lattice, {"grid_rows": rows // 2 + 1}):
+        times: list[float] = []
+
+        def note_steps(event: Event, times: list[float] = times) -> bool:
+            if event.stage == "training":
+                times.append(clock(device))
+            return len(times) > TIMED_STEPS
+
+        values = np.random.default_rng(0).standard_normal((1, grid.size), np.float32)
+        chosen: dict[str, Any] = finest | {"batch_size": min(grid.size // TILE, 512) * TILE, "device": device}
+        fit_source(HeldMap(MapInfo(grid, (Column("T"),)), values), Settings(**chosen), callback=note_steps)
+        results.add("training", str(grid), spread(np.diff(times)[2:].tolist()), chosen["batch_size"])
 
 
 def equal_size(results: Results, device: torch.device, path: Path, steps: int | None) -> None:

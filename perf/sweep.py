@@ -22,11 +22,13 @@ WIDE_HEAD = [
     Launch(128, 8, 5, chunk=32),
 ]
 WIDE_BACKWARD = [Launch(64, 8, 4, chunk=128), Launch(32, 8, 6, chunk=128), Launch(32, 4, 3, 2, chunk=64)]
+DECODER_KERNELS = "spline", "gather_corners", "scatter_corners"
 CANDIDATES: dict[str, list[Any]] = {
     "lookup": [Launch(256, 4)],
     "scatter": [Launch(block, 1, chunk=group) for block, group in ((64, 2), (64, 4), (128, 8), (128, 16), (256, 8))],
     "merged": [0.04, 0.15, 2.5],
     "grouped": [0.3, 1.2, 18.0],
+    **{name: [Launch(64, 2), Launch(256, 4), Launch(256, 8)] for name in DECODER_KERNELS},
     "adam_touched": [Launch(1024, 4)],
     "narrow_forward": [Launch(128, 8, waves=2)],
     "narrow_step": [Launch(64, 4, waves=4), Launch(128, 8)],
@@ -37,9 +39,18 @@ CANDIDATES: dict[str, list[Any]] = {
 }
 
 
+def decoder_workloads(bench: Workbench) -> dict[str, Callable[[], object]]:
+    """Each of its kernels is timed within the whole step."""
+    step = bench.step()
+    step.model.backend = step.teacher.backend = triton_backend()  # on a CPU, in Triton's interpreter
+    return dict.fromkeys(DECODER_KERNELS, step.differentiate)
+
+
 def workloads(bench: Workbench, preset: str) -> dict[str, Callable[[], object]]:
     """Return the work that each setting affects, on one batch of this preset or on random directions."""
-    step = bench.step("paper" if preset == "paper" else "default")
+    if preset == "default":
+        return decoder_workloads(bench)
+    step = bench.step("paper" if preset == "paper" else "pyramid")
     model, sampler, grid = step.model, step.sampler, step.grid
     backend = model.backend = triton_backend()  # on a CPU, in Triton's interpreter
     pixels, _, targets = sampler.batch()
@@ -73,7 +84,7 @@ def main() -> None:
     add_common_arguments(parser)
     arguments = parser.parse_args()
     (bench,) = Workbench.from_arguments(arguments, [arguments.nside])
-    for preset in "default", "paper", "directions":
+    for preset in "default", "pyramid", "paper", "directions":
         for setting, work in workloads(bench, preset).items():
             if setting not in arguments.only:
                 continue

@@ -6,27 +6,29 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 import torch
 
 from fasthp.evaluation.holdout import Holdout
+from fasthp.fitting.direct import DirectMethod
 from fasthp.fitting.feed import Feed, NormalisedFeed
-from fasthp.fitting.methods import MapFit, Method
+from fasthp.fitting.methods import MapFit
+from fasthp.fitting.observers import Monitor
 from fasthp.fitting.plan import choose_design, reading_threads
 from fasthp.fitting.settings import Settings
-from fasthp.fitting.step import FusedStep
 from fasthp.fitting.survey import Survey, survey_map
 from fasthp.io.inputs import open_map
 from fasthp.io.table import Choices
 from fasthp.io.zarr.conversion import convert
 from fasthp.kernels.operands import Directions
-from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
 from fasthp.ops.backend import resolve_device
 from perf.harness import ROOT, Results
 
 MAPS = ROOT / "build" / "maps"
-PRESETS = {"default": None, "paper": "paper"}
+# "pyramid" is the direct method's model, which was the main job's in the recorded H100 results.
+PRESETS = {"default": None, "pyramid": None, "paper": "paper"}
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,26 +110,34 @@ class Workbench:
     def settings(self, preset: str = "default", **changes: Any) -> Settings:
         return Settings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)
 
-    def method(self, preset: str = "default", **changes: Any) -> Method:
-        return choose_design(
-            self.source, self.settings(preset, **changes).resolved(self.source.info.grid), self.device
-        ).method
+    def method(self, preset: str = "default", **changes: Any) -> Any:
+        settings, grid = self.settings(preset, **changes).resolved(self.source.info.grid), self.source.info.grid
+        if preset == "pyramid":
+            return DirectMethod(DirectMethod.designs(self.source, settings, None)(1), settings, grid, self.device)
+        return choose_design(self.source, settings, self.device).method
 
-    def architecture(self, preset: str = "default") -> PyramidArchitecture:
+    def architecture(self, preset: str = "default") -> Any:
         return self.method(preset).architecture
 
-    def model(self, preset: str = "default") -> PyramidModel:
+    def model(self, preset: str = "default") -> Any:
         """Return a model with no zeros in it: they can run faster than real values do."""
-        model = PyramidModel(self.architecture(preset), self.device).randomise(0)
+        model = self.architecture(preset).build(self.device).randomise(0)
         model.table.uniform_(-0.1, 0.1)
         model.network.layers(model.weights)[-1].uniform_(-0.1, 0.1)
         return model
 
-    def step(self, preset: str = "default", **changes: Any) -> FusedStep:
+    @cached_property
+    def aids(self) -> Any:
+        """The default model's teacher and gains."""
+        fit = MapFit(self.model(), self.survey, 0.0)
+        self.method().prepare(fit, self.loaded[0], [{}], Monitor([], Mock(), 1))
+        return fit.aids
+
+    def step(self, preset: str = "default", **changes: Any) -> Any:
         method, (data, survey) = self.method(preset, **changes), self.loaded
-        step = method.step(MapFit(self.model(preset), survey, 0.0), data, method.recipe(self.npix), None)
-        assert isinstance(step, FusedStep)
-        step.sampler.shuffle(data.window(0), [0])
+        fit = MapFit(self.model(preset), survey, 0.0, aids=self.aids if preset == "default" else None)
+        step = method.step(fit, data, method.recipe(self.npix), None)
+        step.begin(data.window(0), [0], 0)
         return step
 
     def directions(self, count: int) -> Directions:

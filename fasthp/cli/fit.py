@@ -24,17 +24,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     model("--model", metavar="NAME", help=f"healpix or equirect (default: the one that matches INPUT), or {networks}")
     model("--preset", metavar="NAME", help="paper, fourier-small, fourier, fourier-large or fourier-context")
     model("--upsample", type=int, metavar="K", help="fit for rendering at K times the input's resolution")
+    model("--pixels", metavar="points|means", help="what --upsample takes a value for (default: what INPUT says)")
     model("--max-size", metavar="SIZE", help="choose the grid, network and precision for a file of at most, say, 200KB")
-    model("--precision", metavar="TYPE", help="store float32 (default), float16, or int8 grids")
+    model(
+        "--precision",
+        metavar="TYPE",
+        help="float32, float16, or int8 to int2 (default: int8 on a coarser grid, else float32)",
+    )
     model("--width", type=int, metavar="W", help="units in a hidden layer (default: 64 for a grid model)")
     model("--depth", type=int, metavar="N", help="hidden layers (default: 2 for a grid model)")
 
     grids = parser.add_argument_group("grids").add_argument
-    grids("--nside-grid", type=int, metavar="N", help="the finest HEALPix grid (default: the map's, up to 2048)")
+    grids("--nside-grid", type=int, metavar="N", help="the finest HEALPix grid (default: the map's)")
     grids("--grid-rows", type=int, metavar="N", help="rows of the finest equirectangular grid (default: the map's)")
     grids("--levels", type=int, metavar="L", help="keep only the finest L grids (default: all)")
-    grids("--growth", type=float, metavar="G", help="from one grid to the next (default: 2; equirectangular 1.5)")
-    grids("--features", type=int, metavar="D", help="features a level, 1 to 16 (default: one a field, or one more)")
+    grids("--growth", type=float, metavar="G", help="the ratio from one grid to the next")
+    grids("--features", type=int, metavar="D", help="features a cell, 1 to 16 (default: two a field)")
 
     other = parser.add_argument_group("the other networks").add_argument
     other("--activation", metavar="NAME", help="relu, gelu, silu, tanh, sine or gabor")
@@ -45,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     other("--steps", type=int, metavar="N", help="about how many training steps to take (default: 1500)")
 
     training = parser.add_argument_group("training").add_argument
-    training("--epochs", type=int, metavar="E", help="passes over the pixels (default: until the error stops falling)")
+    training("--epochs", type=int, metavar="E", help="passes over the pixels (default: 10 on a coarser grid)")
     training("--lr", type=float, metavar="R", help="the learning rate")
     training("--batch-size", type=int, metavar="B", help="pixels a step, on each rank")
     training("--seed", type=int, metavar="S", help="for the start, the batches and the held-out pixels")

@@ -16,7 +16,7 @@ from fasthp.evaluation.neighbours import neighbour_mean as neighbour_mean
 from fasthp.sphere.grids import Grid, Healpix, LatLon
 from fasthp.sphere.pixels import containing
 
-Interpolant = Callable[[np.ndarray], np.ndarray]  # from pixels of the target grid to values
+Interpolator = Callable[[np.ndarray], np.ndarray]  # from pixels of the target grid to values
 _REACH = 16  # pixels, past which a value has next to no effect on an interpolant
 
 
@@ -26,7 +26,7 @@ def bilinear(grid: Healpix | LatLon, values: np.ndarray, target_grid: Grid) -> n
         return _regrid(grid, values, target_grid, lambda column: _spline(grid, column, target_grid, 1))
     import healpy
 
-    def interpolant(column: np.ndarray) -> Interpolant:
+    def interpolant(column: np.ndarray) -> Interpolator:
         return lambda pixels: healpy.get_interp_val(column, *target_grid.centres(pixels), nest=grid.stored_nest)
 
     return _regrid(grid, values, target_grid, interpolant)
@@ -51,7 +51,7 @@ def harmonic(grid: Healpix, values: np.ndarray, target_grid: Healpix, *, lmax: i
     lmax = 3 * min(grid.nside, target_grid.nside) - 1 if lmax is None else lmax
     window = _pixel_window(target_grid.nside, lmax) / _pixel_window(grid.nside, lmax)
 
-    def interpolant(column: np.ndarray) -> Interpolant:
+    def interpolant(column: np.ndarray) -> Interpolator:
         rings = healpy.reorder(column, n2r=True) if grid.stored_nest else column
         coefficients = healpy.almxfl(healpy.map2alm(rings, lmax, iter=3), window)
         rings = healpy.alm2map(coefficients, target_grid.nside)
@@ -81,7 +81,7 @@ def linear_in_time(times: np.ndarray, values: np.ndarray, new_times: np.ndarray)
 
 
 def _regrid(
-    grid: Healpix | LatLon, values: np.ndarray, target: Grid, interpolant: Callable[[np.ndarray], Interpolant]
+    grid: Healpix | LatLon, values: np.ndarray, target: Grid, interpolant: Callable[[np.ndarray], Interpolator]
 ) -> np.ndarray:
     """Give `interpolant` each column with no gaps and a size of about 1, and blank the gaps again in its answer."""
     if np.shape(values)[-1] != grid.size:
@@ -104,7 +104,7 @@ def _regrid(
     return result.reshape(*np.shape(values)[:-1], target.size)
 
 
-def _spline(grid: LatLon, values: np.ndarray, target: Grid, degree: int) -> Interpolant:
+def _spline(grid: LatLon, values: np.ndarray, target: Grid, degree: int) -> Interpolator:
     from scipy.interpolate import RectBivariateSpline
 
     theta, rows, columns = grid.theta, values.reshape(grid.shape), np.arange(grid.count)

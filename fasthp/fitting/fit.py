@@ -14,7 +14,7 @@ from fasthp.errors import InputError, Stopped
 from fasthp.field import Field
 from fasthp.fitting.feed import Feed, NormalisedFeed, Tiles
 from fasthp.fitting.loop import Trainer
-from fasthp.fitting.methods import ChosenPriors, MapFit
+from fasthp.fitting.methods import ChosenPriors, MapFit, TrainingMethod
 from fasthp.fitting.observers import Checkpoint, Monitor, Observer, ProgressDisplay, State
 from fasthp.fitting.plan import make_plan
 from fasthp.fitting.ranks import Ranks, Share
@@ -110,16 +110,20 @@ class Fit:
             with monitor.stage("reading", step, feed.pixels):
                 fit, overview = self._survey(feed, step, monitor)
             data = NormalisedFeed(feed, fit.survey.normalisation, plan.holdout(step))
+            if "rounding" not in fit.finished:
+                self._stage("preparing", monitor, method.prepare, fit, data, self._priors)
+                fit.finished.remove("preparing")
             self._stage("starting", monitor, method.start, fit, overview, data)
             del overview
-            if method.trains and not monitor.stopped:
-                self._stage("training", monitor, self._train, fit, source, data)
+            if isinstance(method, TrainingMethod) and not monitor.stopped:
+                self._stage("training", monitor, self._train, method, fit, source, data)
             if plan.rank:
                 return
             self._stage("smoothing", monitor, method.smooth, fit, data, self._priors)
             self._stage("upsampling", monitor, method.upsample, fit, data, self._priors)
             if plan.precision != "float32":
-                self._stage("rounding", monitor, lambda _: method.round(fit.model, plan.precision))
+                self._stage("rounding", monitor, method.round, fit, data, plan.precision)
+            fit.aids = None
             with monitor.stage("scoring", step, feed.pixels * (1 + bool(data.holdout.share))):
                 fit.trained = score_map(plan, fit, data, monitor.advance)
                 if data.holdout.share:
@@ -143,7 +147,9 @@ class Fit:
         """Return a copy of the field as it stands. Of a series, it has the steps that were begun, and no motion."""
         if not self._fits:
             raise InputError("there is no model yet: ask for a snapshot once the map has been read")
-        return make_field(self.plan, [replace(fit, model=fit.model.copy()) for fit in self._fits])
+        return make_field(
+            replace(self.plan, precision="float32"), [replace(fit, model=fit.model.copy()) for fit in self._fits]
+        )
 
     def _feed(self, source: Source, windows: int) -> Feed:
         return Feed(
@@ -174,15 +180,17 @@ class Fit:
                 )
         return fit, overview
 
-    def _train(self, fit: MapFit, source: Source, data: NormalisedFeed, monitor: Monitor) -> None:
+    def _train(
+        self, method: TrainingMethod, fit: MapFit, source: Source, data: NormalisedFeed, monitor: Monitor
+    ) -> None:
         plan = self.plan
         with ExitStack() as stack:
             if plan.ranks > 1:
                 share = Share(source, plan.rank, plan.ranks)
                 feed = stack.enter_context(self._feed(share, plan.windows))
                 data, self._ranks = NormalisedFeed(feed, data.normalisation, data.holdout), Ranks(fit.model, share)
-            recipe = plan.method.recipe(data.feed.windows * data.feed.capacity * TILE)
-            step = stack.enter_context(closing(plan.method.step(fit, data, recipe, self._ranks)))
+            recipe = method.recipe(data.feed.windows * data.feed.capacity * TILE)
+            step = stack.enter_context(closing(method.step(fit, data, recipe, self._ranks)))
             self._trainer = Trainer(step, data, fit, plan.settings, self._ranks)
             for name, tensor in self._trainer.tensors().items() if self._saved else ():
                 tensor.copy_(self._saved.pop(name))
@@ -197,7 +205,7 @@ class Fit:
     def agreed(self, wishes: Sequence[int]) -> Sequence[int]:
         if self._ranks is not None and self._trainer is not None and self._trainer.between_rounds:
             return self._ranks.largest(wishes)
-        others_wait = self.plan.ranks > 1 and self.plan.method.trains
+        others_wait = self.plan.ranks > 1 and isinstance(self.plan.method, TrainingMethod)
         return (
             [0] * len(wishes) if others_wait and not any("training" in fit.finished for fit in self._fits) else wishes
         )
@@ -210,7 +218,7 @@ class Fit:
             or len(started) < len(self._checkpoint.record["maps"] if self._checkpoint else ())
         ):
             return None
-        parts = [fit.model.tensors() for fit in started]
+        parts = [fit.model.packed or fit.model.tensors() for fit in started]
         maps = [
             {"data": _facts(fit), "finished": fit.finished, "position": asdict(fit.position), "seconds": fit.seconds}
             for fit in started
@@ -233,6 +241,8 @@ class Fit:
         fit.finished, fit.position, fit.seconds = saved["finished"], Position(**saved["position"]), saved["seconds"]
         if saved.get("training"):
             self._saved = self._checkpoint.tensors(step)
+        elif "rounding" in fit.finished:
+            fit.model.unpack(self._checkpoint.tensors(step), self.plan.precision)
         else:
             fit.model.load(self._checkpoint.tensors(step))
 

@@ -30,11 +30,15 @@ class Trainer:
         self._step, self._recipe, self._sampler = step, step.recipe, step.sampler
         self._data, self._feed, self._ranks = data, data.feed, ranks
         self._seed, self._deterministic = settings.seed, settings.deterministic
-        self._on_gpu, self._valid = step.model.device.type == "cuda", sum(fit.survey.counts)
+        self._on_gpu, self._valid = step.model.device.type == "cuda", step.targets_a_pass or sum(fit.survey.counts)
         self._round_errors = step.model.weights.new_zeros(self._recipe.repeats, dtype=torch.float64)
         self.position = fit.position
         steps_a_pass = self._feed.windows * self._sampler.steps
-        self.epochs = settings.epochs or (self._recipe.steps and max(round(self._recipe.steps / steps_a_pass), 1))
+        self.epochs = (
+            settings.epochs
+            or self._recipe.epochs
+            or (self._recipe.steps and max(round(self._recipe.steps / steps_a_pass), 1))
+        )
 
     @property
     def between_rounds(self) -> bool:
@@ -50,10 +54,10 @@ class Trainer:
         position = self.position
         if position.start_error is None:
             position.window = self._data.next_round
-            position.start_error = self._probe(self._window()) if self._recipe.relative else 1.0
+            position.start_error = self._probe(self._window())
             if position.start_error < EXACT and self._error(self._data.parts()) < EXACT:
                 return
-        self._step.start_error = position.start_error
+        self._step.start_error = position.start_error if self._recipe.relative else 1.0
         while not self._finished():
             self._train_on(self._window(), monitor)
             position.window, position.step = position.window + 1, 0
@@ -91,7 +95,7 @@ class Trainer:
     def _train_on(self, slots: Slots, monitor: Monitor) -> None:
         position, sampler = self.position, self._sampler
         for repeat in range(position.step // sampler.steps, self._repeats()):
-            sampler.shuffle(slots, [self._seed, position.window, repeat], position.step % sampler.steps)
+            self._step.begin(slots, [self._seed, position.window, repeat], position.step % sampler.steps)
             for step in range(position.step % sampler.steps, sampler.steps):
                 self._take_step(slots, repeat + step / sampler.steps)
                 position.step += 1

@@ -2,37 +2,48 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from fasthp.fitting.feed import NormalisedFeed, Tiles
+from fasthp.fitting.feed import Batch, NormalisedFeed, Tiles
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.recipe import Position, Recipe
-from fasthp.fitting.settings import Settings, finest_level, pyramid_above
-from fasthp.fitting.step import FusedStep, Sampler, Step
-from fasthp.fitting.survey import Survey
+from fasthp.fitting.settings import Settings, finest_level
+from fasthp.fitting.step import PyramidStep, Sampler, Step
+from fasthp.fitting.survey import Advance, Survey
 from fasthp.io.source import Source
-from fasthp.kernels.operands import MAX_FEATURES, Adam
-from fasthp.models.file import pack, unpack
+from fasthp.kernels.operands import FIXED_POINT_UNIT, MAX_FEATURES, Adam, Samples
+from fasthp.models import PRECISIONS
 from fasthp.models.model import Architecture, Model, time_waves_for
-from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
-from fasthp.priors.smoothness import Prior
+from fasthp.models.pyramid import PyramidArchitecture, PyramidModel, TableModel
+from fasthp.ops.backend import large_zeros
+from fasthp.ops.direct_grid import DirectGrid
+from fasthp.priors.gaps import fill_gaps
+from fasthp.priors.smoothness import Prior, Smoother
 from fasthp.sphere.grids import TILE, Grid, Healpix
-from fasthp.sphere.levels import EquirectLevels, Levels, keep_finest, one_level_of
+from fasthp.sphere.levels import EquirectLevels, Levels, keep_finest, one_level_of, pyramid_above
 
 STEPS_A_PASS = 48  # at least, so that the network of a small map has steps to learn in
 SMALLEST_BATCH = 256
 SMALL_GROWTH = 6  # under a size limit, so that the coarser levels take little of it
 FLOAT = 4  # bytes
+SOLVER_VECTORS = 12  # of a grid's size, while a prior is solved for
 
 Built = TypeVar("Built", bound=Model)
 Designs = Callable[[float], Architecture]  # from how many times coarser, or narrower, to be
 ChosenPriors = list[dict[str, Prior]]  # for each output, by their use; the steps of a series share them
+# A sweep with factor f removes the part of the error whose eigenvalue is 1 / f. Those of bilinear
+# interpolation run from 1 down to 1/9, and are all 1 where the grid's cells are the map's pixels.
+# Larger factors fit the known pixels a little better and the hidden ones worse.
+THOROUGH = (1.0, 1.5, 2.2)
+QUICK = (1.0,)
+SMALLEST_WEIGHT = 1e-6
+REACHED = 1e-2  # a weight from which a cell counts as known
 
 
 @dataclass
@@ -45,6 +56,7 @@ class MapFit(Generic[Built]):
     position: Position = field(default_factory=Position)
     finished: list[str] = field(default_factory=list)  # stages
     seconds: float = 0.0  # in those
+    aids: Any = None  # what its method needs beside the model, until that is finished
     trained: Tensor | None = None  # the errors, as `squared_errors` gives them
     hidden: Tensor | None = None
 
@@ -63,25 +75,22 @@ class Method(ABC, Generic[Built]):
     def designs(cls, source: Source, settings: Settings, budget: int | None) -> Designs:
         """`budget` is the bytes that --max-size leaves for the tensors."""
 
-    @abstractmethod
-    def recipe(self, pixels: int) -> Recipe:
-        """For a map of this many pixels."""
-
-    @abstractmethod
-    def step(self, fit: MapFit[Built], data: NormalisedFeed, recipe: Recipe, ranks: Ranks | None) -> Step: ...
+    @classmethod
+    def precisions(cls, settings: Settings) -> Sequence[str]:
+        """Return its default, and then those that --max-size may take before it makes the model coarser."""
+        return PRECISIONS[:3]
 
     @abstractmethod
     def working_bytes(self, pixels: int) -> int:
         """Return the most that any of its stages holds on the device, the model included and the map not."""
 
     @property
-    def trains(self) -> bool:
-        return True
-
-    @property
     def overview_factor(self) -> int:
         """How many pixels make one of the overview, the map of means that `start` is given."""
         return TILE
+
+    def prepare(self, fit: MapFit[Built], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
+        """Make `fit.aids`. A checkpoint leaves them out, so a resumed fit does this again."""
 
     def start(self, fit: MapFit[Built], overview: Tiles, data: NormalisedFeed, monitor: Monitor) -> None:
         """Bring the model near its map, before any training."""
@@ -92,9 +101,23 @@ class Method(ABC, Generic[Built]):
     def upsample(self, fit: MapFit[Built], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         """Give the model values between its pixels."""
 
-    def round(self, model: Built, precision: str) -> None:
+    def round(self, fit: MapFit[Built], data: NormalisedFeed, precision: str, monitor: Monitor) -> None:
         """Leave the model as its file will hold it."""
-        model.load(unpack(pack(model.tensors(), self.architecture, precision), self.architecture))
+        fit.model.unpack(fit.model.pack(precision), precision)
+
+
+class TrainingMethod(Method[Built]):
+    """A method whose start leaves something to learn."""
+
+    @abstractmethod
+    def recipe(self, pixels: int) -> Recipe:
+        """For a map of this many pixels."""
+
+    @abstractmethod
+    def step(self, fit: MapFit[Built], data: NormalisedFeed, recipe: Recipe, ranks: Ranks | None) -> Step: ...
+
+    def largest_batch(self, on_cpu: int) -> int:
+        return 1 << 20 if self.device.type == "cuda" else on_cpu
 
     def batch_size(self, pixels: int, largest: int) -> int:
         suited = 1 << max(pixels // STEPS_A_PASS, SMALLEST_BATCH).bit_length() - 1
@@ -108,7 +131,7 @@ class Method(ABC, Generic[Built]):
         return min(1 << max(side.bit_length() - 1, 0), self.grid.nside, math.isqrt(TILE)) ** 2
 
 
-class PyramidMethod(Method[PyramidModel]):
+class PyramidMethod(TrainingMethod[PyramidModel]):
     """What the models on the fused kernels share."""
 
     architecture: PyramidArchitecture
@@ -117,7 +140,7 @@ class PyramidMethod(Method[PyramidModel]):
 
     def step(self, fit: MapFit[PyramidModel], data: NormalisedFeed, recipe: Recipe, ranks: Ranks | None) -> Step:
         sampler = Sampler(data.feed.store, data.feed.capacity, recipe.tile, recipe.batch_size)
-        return FusedStep(fit.model, recipe, sampler, deterministic=self.settings.deterministic, ranks=ranks)
+        return PyramidStep(fit.model, recipe, sampler, deterministic=self.settings.deterministic, ranks=ranks)
 
     def working_bytes(self, pixels: int) -> int:
         shape, recipe, on_gpu = self.architecture, self.recipe(pixels), self.device.type == "cuda"
@@ -143,30 +166,108 @@ class LearnedMethod(PyramidMethod):
 
     def recipe(self, pixels: int) -> Recipe:
         adam = Adam(self.settings.lr or 3e-3, 0.9, 0.99, decay=0.01)
-        batch_size = self.batch_size(pixels, 1 << 20 if self.device.type == "cuda" else 1 << 18)
+        batch_size = self.batch_size(pixels, self.largest_batch(1 << 18))
         return Recipe(1, batch_size, adam, adam, loss_scale=64.0, stalls=3)
 
 
 def pyramid_designs(source: Source, settings: Settings, budget: int | None, finest: Levels, **shape: Any) -> Designs:
     """`shape` holds what the method itself sets of the architecture."""
-    fixed, small = settings.nside_grid or settings.grid_rows or shape.get("detail"), budget is not None
-    # Under a size limit, the network's weights take about 1/300 of it for each byte that one of them has.
+    shape |= network_sizes(source, settings, budget)
+    growth = None if budget is None else SMALL_GROWTH
+    return lambda coarseness: PyramidArchitecture(levels=chosen_levels(settings, finest, coarseness, growth), **shape)
+
+
+def network_sizes(source: Source, settings: Settings, budget: int | None) -> dict[str, Any]:
+    # Under a size limit, the network has one weight for about every 300 bytes.
     width = 64 if budget is None else min(max(math.isqrt(max(budget, 0) // source.info.steps // 300), 4), 64)
-    shape |= {"width": settings.width or width, "depth": settings.depth or 2, "outputs": len(source.info.columns)}
+    return {"width": settings.width or width, "depth": settings.depth or 2, "outputs": len(source.info.columns)}
 
-    def design(coarseness: float) -> Architecture:
-        level = finest if fixed else one_level_of(finest, coarseness)
-        if isinstance(level, EquirectLevels) and level != finest:
-            level = replace(level, thinned=True)
-        levels = pyramid_above(level, settings.growth or (SMALL_GROWTH if small else None))
-        if settings.levels:  # a size limit may leave fewer
-            levels = keep_finest(levels, min(settings.levels, len(levels)) if small else settings.levels)
-        return PyramidArchitecture(levels=levels, **shape)
 
-    return design
+def chosen_levels(settings: Settings, finest: Levels, coarseness: float, growth: float | None) -> Levels:
+    """Return the pyramid above `finest` or, if the user left the grid open, above one so many times as coarse."""
+    level = finest if settings.nside_grid or settings.grid_rows else one_level_of(finest, coarseness)
+    if isinstance(level, EquirectLevels) and level != finest:
+        level = replace(level, thinned=True)
+    levels = pyramid_above(level, settings.growth or growth)
+    # A size limit may leave fewer levels than were asked for.
+    count = settings.levels and min(settings.levels, len(levels)) if settings.max_size else settings.levels
+    return keep_finest(levels, count)
 
 
 def time_inputs(source: Source) -> dict[str, Any]:
     """Return the settings of an architecture that is one model of a whole series."""
     times = source.info.times
     return {"timed": True, "time_waves": time_waves_for(times.values)} if times and source.info.steps > 1 else {}
+
+
+class LevelFit:
+    """Fits one level to what the coarser ones leave, on one or several parts of a map in turn.
+
+    A sweep adds to each cell the interpolation-weighted mean of the residual around it (a Jacobi step).
+    """
+
+    def __init__(self, model: TableModel | DirectGrid, level: int, deterministic: bool, advance: Advance) -> None:
+        self._model, self._level, self._advance = model, level, advance
+        self.rows = slice(*model.pyramid.offsets[level : level + 2])
+        self._dtype = model.backend.ordered_dtype if deterministic else torch.float32
+        # Kept between parts, so that a cell on a border heeds the pixels of both sides.
+        self.weights = self._zeros()
+
+    def weigh(self, tiles: Tiles) -> None:
+        for pixels, _, values in self._batches(tiles):
+            self._scatter(self.weights, self._model.pyramid.samples(pixels), (values == values).float().contiguous())
+
+    def sweep(self, tiles: Tiles, factors: Sequence[float]) -> None:
+        model = self._model
+        self.weigh(tiles)
+        divisor = self.weights[self.rows].float().clamp(min=SMALLEST_WEIGHT / self.unit)
+        totals = self._zeros()
+        for factor in factors:
+            for pixels, _, values in self._batches(tiles):
+                samples = model.pyramid.samples(pixels)
+                self._scatter(totals, samples, self._residuals(samples, values).nan_to_num_(0.0))
+            features = model.table[self.rows, : model.outputs]
+            features.addcdiv_(totals[self.rows].float(), divisor, value=factor)
+            totals[self.rows] = 0
+
+    def known(self) -> Tensor:
+        """Return which cells the valid pixels reach, [outputs, cells]."""
+        return (self.weights[self.rows] > REACHED / self.unit).T.contiguous()
+
+    @property
+    def unit(self) -> float:
+        return 1.0 if self._dtype.is_floating_point else FIXED_POINT_UNIT
+
+    def _batches(self, tiles: Tiles) -> Iterator[Batch]:
+        for batch in tiles.batches(self._model.backend.batch_size):
+            yield batch
+            self._advance(batch.pixels.size)
+
+    def _scatter(self, table: Tensor, samples: Samples, values: Tensor) -> None:
+        own = self._model.pyramid.stencils.levels(self._level, self._level + 1)
+        self._model.backend.scatter(table, own, samples, None, values)
+
+    def _residuals(self, samples: Samples, values: Tensor) -> Tensor:
+        model, sums = self._model, values.new_empty(values.shape)
+        model.backend.lookup(model.table, model.pyramid.stencils.levels(0, self._level + 1), samples, None, sums)
+        return torch.sub(values, sums, out=sums)
+
+    def _zeros(self) -> Tensor:
+        return large_zeros((self.rows.stop, self._model.outputs), self._dtype, self._model.device)
+
+
+def fill_cells(
+    level: Levels, values: Tensor, known: Tensor, fit: MapFit, priors: ChosenPriors, monitor: Monitor
+) -> Tensor:
+    """Return `values` [outputs, cells] with the smoothest choice, from these, for the cells that are not `known`."""
+    monitor.advance(note="solving for the cells between the data")
+    smoother, filled = Smoother(level.rings[-1], values.device, monitor.advance), values.clone()
+    for column, has_data, floor, chosen in zip(filled, known, fit.survey.floors, priors, strict=True):
+        if has_data.any() and not has_data.all():
+            column.copy_(column.where(has_data, fill_gaps(smoother, column, has_data, chosen).clamp_(min=floor)))
+    return filled
+
+
+def smoothing_bytes(level: Levels, outputs: int) -> int:
+    """Beside the solver's vectors: the values before and after, their difference, and which are known."""
+    return level.rings[-1].cells * (FLOAT * SOLVER_VECTORS + 13 * outputs)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import require_integer
-from fasthp.fitting.direct import THOROUGH, LevelFit
 from fasthp.fitting.feed import NormalisedFeed, Tiles
-from fasthp.fitting.methods import FLOAT, Designs, MapFit, Method, time_inputs
+from fasthp.fitting.methods import FLOAT, THOROUGH, Designs, LevelFit, MapFit, TrainingMethod, time_inputs
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.recipe import Recipe
@@ -28,7 +27,7 @@ BATCH, STEPS = 8192, 1500
 HASH_BASE = 8  # cells along the side of the coarsest cube
 
 
-class CoordinateMethod(Method[CoordinateModel]):
+class CoordinateMethod(TrainingMethod[CoordinateModel]):
     architecture: CoordinateArchitecture
 
     @classmethod

@@ -14,21 +14,23 @@ import torch.distributed as dist
 
 from fasthp.errors import InputError, parse_size, require_integer
 from fasthp.evaluation.holdout import Holdout
+from fasthp.fitting.decoding import FEWEST_PIXELS_A_CELL, DecoderMethod
 from fasthp.fitting.direct import DirectMethod
+from fasthp.fitting.exact import ExactMethod
 from fasthp.fitting.feed import BLOCKS_A_READ
 from fasthp.fitting.methods import FLOAT, LearnedMethod, Method
 from fasthp.fitting.networks import CoordinateMethod
-from fasthp.fitting.settings import GRID_MODELS, Settings, output_grid
+from fasthp.fitting.settings import GRID_MODELS, Settings, finest_level, output_grid, pixels_a_cell, pixels_are_means
 from fasthp.io.files import format_size
 from fasthp.io.source import BLOCK_TILES, MapInfo, Source, Stacked, require_values
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
-from fasthp.models import PRECISIONS
 from fasthp.models.coverage import count_run_ends
-from fasthp.models.file import bytes_beside_tensors, stored_bytes
+from fasthp.models.file import bytes_beside_tensors
 from fasthp.models.pairs import Pair, embedded, usable_pairs
 from fasthp.ops.backend import backend_for, resolve_device
 from fasthp.priors.motion import motion_level
-from fasthp.sphere.grids import TILE, Scattered, tile_count
+from fasthp.sphere.grids import TILE, LatLon, Scattered, tile_count
+from fasthp.sphere.levels import matches
 
 SIZE_STEPS, SIZE_STEP = 2000, 1.0025  # in coarseness: each makes a model about 0.5% smaller
 BLOCK = BLOCK_TILES * TILE
@@ -53,7 +55,7 @@ class Design(NamedTuple):
             levels = shape.pyramids["grid"]
             background = shape.outputs * levels.rings[-1].cells
             motion = FLOAT * (background + 3 * (self.models - 1) * motion_level(levels).rings[0].cells)
-        return self.models * stored_bytes(shape, self.precision) + motion
+        return self.models * shape.stored_bytes(self.precision) + motion
 
 
 @dataclass(frozen=True)
@@ -115,23 +117,20 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
 def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
     """For resolved settings. `budget` is the most that `Design.stored_bytes` may be."""
     require_integer("the number of fields", len(source.info.columns), 1, MAX_OUTPUTS)
-    kind = _method_for(source, settings)
-    designs = kind.designs(source, settings, budget)
 
     def design(precision: str, coarseness: float = 1.0) -> Design:
         shape = designs(coarseness)
-        return Design(
-            kind(shape, settings, source.info.grid, device), precision, 1 if shape.timed else source.info.steps
-        )
+        method = kind(shape, settings, source.info.grid, device)
+        return Design(method, precision, 1 if shape.timed else source.info.steps)
 
-    if budget is None:
-        return design(settings.precision or "float32")
-    for precision in [settings.precision] if settings.precision else PRECISIONS:
-        if design(precision).stored_bytes <= budget:
-            return design(precision)
-    step = bisect_left(
-        range(SIZE_STEPS), True, key=lambda step: design(precision, SIZE_STEP**step).stored_bytes <= budget
-    )
+    for kind in _methods_for(source, settings):
+        designs = kind.designs(source, settings, budget)
+        for precision in [settings.precision] if settings.precision else kind.precisions(settings):
+            if design(precision).stored_bytes <= (math.inf if budget is None else budget):
+                return design(precision)
+    assert budget is not None
+    steps = range(SIZE_STEPS)
+    step = bisect_left(steps, True, key=lambda step: design(precision, SIZE_STEP**step).stored_bytes <= budget)
     smallest = design(precision, SIZE_STEP**step)
     if smallest.stored_bytes > budget:
         excess = format_size(smallest.stored_bytes - budget)
@@ -139,15 +138,26 @@ def choose_design(source: Source, settings: Settings, device: torch.device, budg
     return smallest
 
 
+def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
+    """Return the method, and then the one that --max-size may have to turn to."""
+    grid = source.info.grid
+    if settings.model not in GRID_MODELS:
+        return [CoordinateMethod]
+    if settings.preset == "paper" or (settings.features or MAX_FEATURES) < len(source.info.columns):
+        return [LearnedMethod]
+    if settings.upsample > 1:
+        return [ExactMethod]
+    if isinstance(grid, Scattered):
+        return [DirectMethod]
+    finest = finest_level(source, settings)
+    coarser: list[type[Method]] = [] if settings.nside_grid or settings.grid_rows else [DecoderMethod]
+    if matches(finest, grid):
+        return [ExactMethod, *coarser]
+    return [DecoderMethod] if pixels_a_cell(finest, grid) >= FEWEST_PIXELS_A_CELL else [DirectMethod, *coarser]
+
+
 def reading_threads() -> int:
     return min(torch.get_num_threads(), MOST_THREADS)
-
-
-def _method_for(source: Source, settings: Settings) -> type[Method]:
-    if settings.model not in GRID_MODELS:
-        return CoordinateMethod
-    too_few_features = (settings.features or MAX_FEATURES) < len(source.info.columns)
-    return LearnedMethod if settings.preset == "paper" or too_few_features else DirectMethod
 
 
 def _map_of(source: Source, models: int, step: int) -> Source:
@@ -157,6 +167,8 @@ def _map_of(source: Source, models: int, step: int) -> Source:
 def _field_info(source: Source, design: Design) -> MapInfo:
     """A field does not keep scattered points: it gets a grid around them."""
     info, method = source.info, design.method
+    if isinstance(info.grid, LatLon):
+        return replace(info, grid=replace(info.grid, means=pixels_are_means(info.grid, method.settings)))
     if not isinstance(info.grid, Scattered):
         return info
     levels = method.architecture.pyramids["grid"] if method.settings.model in GRID_MODELS else None
@@ -166,7 +178,11 @@ def _field_info(source: Source, design: Design) -> MapInfo:
 def _budget(source: Source, largest: Design, size: int) -> int:
     """Return what a file of this size leaves for the tensors."""
     info = _field_info(source, largest)
-    run_ends = sum(map(count_run_ends, source.steps())) if info is source.info else 2 * len(info.columns)
+    run_ends = (
+        sum(map(count_run_ends, source.steps()))
+        if not isinstance(source.info.grid, Scattered)
+        else 2 * len(info.columns)
+    )
     return size - bytes_beside_tensors(info, largest.method.architecture, run_ends)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fasthp.io.source import BLOCK_TILES, Source
 from fasthp.kernels.operands import AdamState
-from fasthp.models.pyramid import PyramidModel
+from fasthp.models.pyramid import TableModel
 from fasthp.ops.geometry import Pixels
 from fasthp.sphere.grids import TILE
 
@@ -39,7 +39,7 @@ class Share(Source):
 
 
 class Ranks:
-    def __init__(self, model: PyramidModel, share: Source) -> None:
+    def __init__(self, model: TableModel, share: Source) -> None:
         """Work out how much of each cell's weight comes from this rank's pixels."""
         weights = model.table.new_zeros((len(model.table), 1), dtype=model.backend.ordered_dtype)
         for tiles in torch.tensor(share.tiles, device=model.device).split(model.backend.batch_size // TILE):
@@ -47,7 +47,7 @@ class Ranks:
             model.backend.scatter(
                 weights, model.pyramid.stencils, samples, None, model.table.new_ones((1, samples.size))
             )
-        own = weights.float()
+        own, self.size = weights.float(), dist.get_world_size()
         total = self.sum(own.clone())
         self._parts = torch.where(total > 0, own / total, float(dist.get_rank() == 0))
         self._border = self.sum((own > 0).int()).flatten().gt(1).nonzero().flatten()

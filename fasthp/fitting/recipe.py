@@ -15,7 +15,9 @@ class Recipe:
     loss_scale: float = 1.0
     stalls: int = 1  # passes without progress that end an open-ended fit
     repeats: int = 1  # passes over each window of a streamed map, while it is on the device
-    steps: int | None = None  # how long to train if no epochs are given; None is until the error stops falling
+    # How long to train if the user does not say. With neither, it is until the error stops falling.
+    epochs: int | None = None
+    steps: int | None = None
 
 
 @dataclass

@@ -25,6 +25,7 @@ from fasthp.models.predictor import Keyframe, Predictor
 from fasthp.ops.backend import describe_device
 from fasthp.ops.geometry import Pixels, directions
 from fasthp.priors.smoothness import Tick
+from fasthp.sphere.grids import Scattered
 from fasthp.sphere.levels import HealpixLevels
 from fasthp.summary import FieldScore, Summary, psnr
 
@@ -44,7 +45,7 @@ def make_field(plan: Plan, fits: Sequence[MapFit]) -> Field:
         predictor = Predictor([Keyframe(fits[0].model, fits[0].survey.normalisation)], span, pairs=plan.pairs)
     coverages = _coverages(plan, fits)
     record = _record(plan, fits, coverages)
-    if plan.info is not plan.source.info:  # points come back on a grid that has no gaps
+    if isinstance(plan.source.info.grid, Scattered):  # points come back on a grid that has no gaps
         coverages = [Coverage.whole(info.without_times())] * info.steps
     return Field(Contents(info, predictor, coverages, plan.precision, record))
 

@@ -27,9 +27,9 @@ from fasthp.sphere.levels import (
     HealpixLevels,
     Levels,
     check_growth,
-    nside_ladder,
+    count_cells,
+    matches,
     one_level_of,
-    shape_ladder,
 )
 
 GRID_MODELS = ("healpix", "equirect")
@@ -55,7 +55,7 @@ _TAKERS = {
     "coordinates": ("fourier", "positional", "siren", "wire", "mlp"),
     **dict.fromkeys(("activation", "context", "steps"), MODELS[len(GRID_MODELS) :]),
 }
-MOST_DEFAULT_CELLS = 12 * 2048**2  # 537 MB of float32, with the coarser levels
+MOST_DEFAULT_CELLS = 12 * 2048**2  # of a grid that is not the map's own
 REGIONAL_DEGREES = 90  # scattered points within so many, each way, get a grid of their own
 CELLS_A_POINT, FEWEST_POINT_CELLS, MOST_POINT_CELLS = 12, 1 << 14, 1 << 22
 POINTS_ROWS = 361  # of the grid on which a network that was fitted to points is rendered
@@ -72,6 +72,7 @@ class Settings:
     nside_grid: int | None = None
     grid_rows: int | None = None
     upsample: int = 1
+    pixels: str | None = None
     levels: int | None = None
     growth: float | None = None
     features: int | None = None
@@ -99,7 +100,12 @@ class Settings:
         for name, value in vars(self).items():
             if isinstance(value, np.generic):  # JSON, and so the model file, takes only Python's own numbers
                 object.__setattr__(self, name, value.item())
-        for name, choices in ("model", MODELS), ("preset", tuple(PRESETS)), ("precision", PRECISIONS):
+        for name, choices in (
+            ("model", MODELS),
+            ("preset", tuple(PRESETS)),
+            ("precision", PRECISIONS),
+            ("pixels", ("points", "means")),
+        ):
             if getattr(self, name) is not None:
                 require_choice(name, getattr(self, name), choices)
         if not isinstance(self.holdout, Real) or not 0 <= self.holdout < 1:
@@ -165,20 +171,18 @@ def finest_level(source: Source, settings: Settings) -> Levels:
             require_integer("the grid's rows", settings.grid_rows, 3, MAX_SIDE // 2)
             return one_level_of(level, (level.shapes[0][0] - 1) / (settings.grid_rows - 1))
     excess = level.rings[0].cells / MOST_DEFAULT_CELLS
-    return one_level_of(level, math.sqrt(excess)) if excess > 1 and settings.upsample == 1 else level
+    return one_level_of(level, math.sqrt(excess)) if excess > 1 and not matches(level, grid) else level
 
 
-def pyramid_above(finest: Levels, growth: float | None) -> Levels:
-    if isinstance(finest, HealpixLevels):
-        return HealpixLevels(nside_ladder(finest.nsides[0], growth or 2), finest.region)
-    return finest.with_shapes(shape_ladder(finest.shapes[0], growth or 1.5))
+def pixels_are_means(grid: Grid, settings: Settings) -> bool:
+    return grid.means if settings.pixels is None else settings.pixels == "means"
 
 
-def matches(levels: Levels, grid: Grid) -> bool:
-    """Whether the finest cells are the map's pixels."""
-    if isinstance(levels, HealpixLevels):
-        return isinstance(grid, Healpix) and levels.nsides[-1] == grid.nside
-    return isinstance(grid, LatLon) and levels.only(slice(-1, None)) == EquirectLevels.matching(grid)
+def pixels_a_cell(level: Levels, grid: Healpix | LatLon) -> float:
+    """Return about how many of the map's pixels the finest grid has one cell for."""
+    if isinstance(grid, LatLon) and isinstance(level, EquirectLevels):
+        return count_cells(EquirectLevels.matching(grid)) / level.rings[-1].cells
+    return (level.spacing / spacing(grid)) ** 2
 
 
 def spacing(grid: Grid) -> float:

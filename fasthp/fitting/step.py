@@ -13,8 +13,8 @@ from fasthp.fitting.feed import Batch, Slots, Tiles
 from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.recipe import Recipe
 from fasthp.kernels.operands import PAGE_BITS, Adam, AdamState, Loss
-from fasthp.models.model import Model
-from fasthp.models.pyramid import PyramidModel
+from fasthp.models.model import NetworkModel
+from fasthp.models.pyramid import PyramidModel, TableModel
 from fasthp.ops.backend import large_zeros, phase
 from fasthp.ops.graph import Replay
 from fasthp.sphere.grids import TILE
@@ -55,7 +55,8 @@ class Sampler:
         """Return the next batch: its tile numbers, in tiles of `self.tile` pixels, and its targets [columns, n]."""
         ids, values = self.store.ids, self.store.values
         slots = self._edges[:-1] + self._offsets.add_(self._stride).remainder_(self.steps)
-        slots = slots.where(slots < self._edges[1:], len(ids) * self._split - 1)  # a run that is short gets padding
+        self.drawn = slots < self._edges[1:]  # which of the batch's tiles are no padding
+        slots = slots.where(self.drawn, len(ids) * self._split - 1)  # a run that is short gets padding
         tiles = ids[slots] if self._split == 1 else (self._shifts[slots // self._split] + slots).long()
         return tiles, values.view(len(values), -1, self.tile)[:, slots].flatten(1).float()
 
@@ -68,14 +69,19 @@ class Sampler:
 class Step(ABC):
     """Holds the optimisers' state, and takes steps on the sampler's batches."""
 
-    def __init__(self, model: Model, recipe: Recipe, sampler: Sampler) -> None:
+    def __init__(self, model: NetworkModel, recipe: Recipe, sampler: Sampler) -> None:
         self.model, self.recipe, self.sampler = model, recipe, sampler
+        self.targets_a_pass: int | None = None  # if they are not the valid pixels
         self.start_error = 1.0  # the unit of the rates and of the loss's scale; fixed from the first step on
         self.network = _state(model.weights, recipe.network, None, None)
         self._clock = model.weights.new_zeros(2)  # the factor of the rates, and the steps so far
         self._replays = Replay(model.device), Replay(model.device)
         self._rate: float | None = None
         self._squared_error = model.weights.new_zeros((), dtype=torch.float64)
+
+    def begin(self, slots: Slots, key: Sequence[int], done: int) -> None:
+        """Begin a pass, as `Sampler.shuffle` does."""
+        self.sampler.shuffle(slots, key, done)
 
     def __call__(self, rate: float) -> None:
         """Take a step on the sampler's next batch, with the recipe's rates times `rate`."""
@@ -118,11 +124,11 @@ class Step(ABC):
 class FusedStep(Step):
     """For a grid model, on the fused kernels."""
 
-    model: PyramidModel
+    model: TableModel
 
     def __init__(
         self,
-        model: PyramidModel,
+        model: TableModel,
         recipe: Recipe,
         sampler: Sampler,
         *,
@@ -142,6 +148,22 @@ class FusedStep(Step):
             self._ranks.share_gradients(self.grid, self.network)
             self._replays[1](self.update)
 
+    @abstractmethod
+    def differentiate(self) -> None:
+        """Draw a batch, and add up its gradients."""
+
+    def update(self) -> None:
+        with phase("optimiser"):
+            super().update()
+            self.model.backend.adam(self.grid, self.recipe.grid, self._clock)
+
+    def grid_tensors(self) -> dict[str, Tensor]:
+        return _lasting("grid", self.grid)
+
+
+class PyramidStep(FusedStep):
+    model: PyramidModel
+
     def differentiate(self) -> None:
         model = self.model
         with phase("batch"):
@@ -158,14 +180,6 @@ class FusedStep(Step):
         self.network.gradients.copy_(gradients.weights)
         errors = gradients.outputs if areas is None else gradients.outputs * areas.rsqrt()
         self._squared_error += torch.linalg.vector_norm(errors).square()
-
-    def update(self) -> None:
-        with phase("optimiser"):
-            super().update()
-            self.model.backend.adam(self.grid, self.recipe.grid, self._clock)
-
-    def grid_tensors(self) -> dict[str, Tensor]:
-        return _lasting("grid", self.grid)
 
 
 def _state(values: Tensor, adam: Adam, gradient_dtype: torch.dtype | None, touched: Tensor | None) -> AdamState:

@@ -1,3 +1,3 @@
 """Models, and their file."""
 
-PRECISIONS = ("float32", "float16", "int8")  # of a stored grid, from the largest to the smallest
+PRECISIONS = ("float32", "float16", *(f"int{bits}" for bits in range(8, 1, -1)))  # of a stored grid, largest first

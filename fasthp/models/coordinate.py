@@ -11,8 +11,10 @@ from torch.nn import functional
 
 from fasthp.errors import require_choice, require_integer
 from fasthp.kernels.operands import Directions
+from fasthp.models import PRECISIONS
 from fasthp.models.encodings import Encoding, Fourier, Harmonics, HashGrid, Plain, Positional, Siren, Wire
-from fasthp.models.model import Architecture, Model, Shapes, common_settings
+from fasthp.models.model import NetworkArchitecture, NetworkModel, Packing, Shapes, common_settings
+from fasthp.models.quantised import LevelScales
 from fasthp.ops.cpu.wide import apply_layers
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import Points, directions
@@ -55,10 +57,12 @@ ACTIVATIONS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class CoordinateArchitecture(Architecture):
+class CoordinateArchitecture(NetworkArchitecture):
     encoding: Encoding
     activation: str
     context: Levels | None = None  # one coarse grid, fitted first and added to the outputs
+
+    precisions = PRECISIONS[:3]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +96,9 @@ class CoordinateArchitecture(Architecture):
     def pyramids(self) -> dict[str, Levels]:
         return {"grid": self.context} if self.context else {}
 
+    def packing(self, name: str, bits: int) -> Packing:
+        return LevelScales(self.pyramids[name], self.outputs)
+
     def build(self, device: torch.device) -> "CoordinateModel":
         return CoordinateModel(self, device)
 
@@ -100,7 +107,7 @@ class CoordinateArchitecture(Architecture):
         layers = f"{self.depth} hidden layers of {self.width}, {self.activation}"
         return [
             f"encoding: {self.name}, {settings}",
-            *([f"context grid: {str(self.context).rpartition(' to ')[2]}"] if self.context else []),
+            *([f"context grid: {self.context}"] if self.context else []),
             f"network: {layers}" + ", with the time as an input" * self.timed,
         ]
 
@@ -119,7 +126,7 @@ class CoordinateArchitecture(Architecture):
         )
 
 
-class CoordinateModel(Model):
+class CoordinateModel(NetworkModel):
     architecture: CoordinateArchitecture
 
     def __init__(self, architecture: CoordinateArchitecture, device: torch.device) -> None:

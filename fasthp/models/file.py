@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +19,9 @@ from fasthp.io.source import MapInfo
 from fasthp.models import PRECISIONS
 from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, are_runs
-from fasthp.models.model import Architecture, Normalisation
+from fasthp.models.decoder import DecoderArchitecture
+from fasthp.models.interpolant import InterpolantArchitecture
+from fasthp.models.model import Architecture, Normalisation, Tensors
 from fasthp.models.pairs import KINDS, Pair
 from fasthp.models.predictor import Keyframe, Motion, Predictor
 from fasthp.models.pyramid import PyramidArchitecture
@@ -27,9 +29,13 @@ from fasthp.ops.direct_grid import DirectGrid
 from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of
 
 FORMAT_VERSION = 3
+GRID_KINDS: dict[str | None, Callable[[dict[str, Any]], Architecture]] = {
+    None: PyramidArchitecture.from_json,
+    InterpolantArchitecture.kind: InterpolantArchitecture.from_json,
+    DecoderArchitecture.kind: DecoderArchitecture.from_json,
+}
 RECORD_BYTES = 2000  # at most, for the settings, the training curve and the list of tensors
 
-Tensors = dict[str, Tensor]
 RECORD_KEY = "fasthp"
 
 
@@ -75,7 +81,7 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
 def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
     """Return a file's tensors and record."""
     predictor, shape = contents.predictor, contents.architecture
-    packed = [pack(keyframe.model.tensors(), shape, contents.precision) for keyframe in predictor.keyframes]
+    packed = [keyframe.model.pack(contents.precision) for keyframe in predictor.keyframes]
     tensors = packed[0] if len(packed) == 1 else {name: torch.stack([p[name] for p in packed]) for name in packed[0]}
     runs = [runs for coverage in contents.coverages for runs in coverage.runs]
     tensors |= {f"valid.{index}": column.clone() for index, column in enumerate(runs)}
@@ -110,7 +116,7 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
     means, scales = (tuple(map(float, record["normalisation"][name])) for name in ("means", "scales"))
     if shape.outputs != len(info.columns) + len(pairs) or {len(means), len(scales)} != {count * shape.outputs}:
         raise ValueError("its parts disagree on the number of fields")
-    layout = stored_layout(shape, precision)
+    layout = shape.layout(precision)
     for name, (size, dtype) in layout.items():
         _check_tensor(tensors[name], size if count == 1 else (count, *size), dtype)
     if not _is_finite(tensors, record):
@@ -119,9 +125,7 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
     for index in range(count):
         own = {name: tensors[name] if count == 1 else tensors[name][index] for name in layout}
         part = slice(index * shape.outputs, (index + 1) * shape.outputs)
-        keyframes.append(
-            Keyframe(shape.build(device).load(unpack(own, shape)), Normalisation(means[part], scales[part]))
-        )
+        keyframes.append(Keyframe(shape.build(device).unpack(own, precision), Normalisation(means[part], scales[part])))
     motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
     predictor = Predictor(keyframes, times, motion, pairs)
     return Contents(info, predictor, _coverages(tensors, info, device), precision, dict(record["training"]))
@@ -140,7 +144,7 @@ def _architecture(name: str, record: dict[str, Any]) -> Architecture:
     if name in ENCODINGS:
         shape = CoordinateArchitecture.from_json(name, record)
     else:
-        shape = PyramidArchitecture.from_json(record)
+        shape = GRID_KINDS[record.get("kind")](record)
     require_choice("model", name, (shape.name,))
     return shape
 
@@ -210,50 +214,3 @@ def read_tensors(path: str | Path, kind: str, *, prefix: str | None = "") -> tup
             return {name.removeprefix(prefix or ""): file.get_tensor(name) for name in names}, record
     except (SafetensorError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a fasthp {kind}, or is damaged ({error})") from None
-
-
-def stored_layout(architecture: Architecture, precision: str) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """Return the shape and the type of each tensor that `pack` gives."""
-    layout, floats = {}, torch.float32 if precision == "float32" else torch.float16
-    for name, shape in architecture.shapes.items():
-        levels = architecture.pyramids.get(name) if precision == "int8" else None
-        layout[name] = shape, floats if levels is None else torch.int8
-        if levels is not None:
-            layout[f"{name}.units"] = (len(levels), shape[1]), torch.float32
-    return layout
-
-
-def stored_bytes(architecture: Architecture, precision: str) -> int:
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored_layout(architecture, precision).values())
-
-
-def pack(tensors: Mapping[str, Tensor], architecture: Architecture, precision: str) -> dict[str, Tensor]:
-    """With int8, each feature of each level is a whole number of its own unit, and the network is float16."""
-    packed = {}
-    for name, tensor in tensors.items():
-        if precision == "int8" and name in architecture.pyramids:
-            levels = tensor.split(_sizes(architecture.pyramids[name]))
-            packed[f"{name}.units"] = units = torch.stack([_unit(level) for level in levels])
-            packed[name] = torch.cat([(a / b).round().to(torch.int8) for a, b in zip(levels, units, strict=True)])
-        else:
-            packed[name] = tensor if precision == "float32" else tensor.half()
-    return packed
-
-
-def unpack(packed: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    tensors = {name: packed[name].float() for name in architecture.shapes}
-    for name, levels in architecture.pyramids.items():
-        if f"{name}.units" in packed:
-            for level, unit in zip(tensors[name].split(_sizes(levels)), packed[f"{name}.units"], strict=True):
-                level *= unit
-    return tensors
-
-
-def _sizes(levels: Levels) -> list[int]:
-    return [rings.cells for rings in levels.rings]
-
-
-def _unit(level: Tensor) -> Tensor:
-    """Ten bits long, so that its multiples up to 127 are exact, and the largest gives the same unit again."""
-    mantissa, exponent = torch.frexp(level.abs().amax(0).clamp(min=1e-30).double() / 127)
-    return torch.ldexp((mantissa * 1024).ceil(), exponent - 10).float()

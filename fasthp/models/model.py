@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from fasthp.errors import require_integer
+from fasthp.errors import require_choice, require_integer
 from fasthp.kernels.operands import MAX_OUTPUTS, Network
+from fasthp.models import PRECISIONS
 from fasthp.ops.backend import backend_for
 from fasthp.ops.geometry import Points, runs_of_cells
 from fasthp.sphere.levels import Levels
@@ -23,32 +24,56 @@ STEPS_IN_16_BITS = 256  # the times from -1 to 1 that bfloat16 tells apart
 BYTES_A_BATCH = 1_250_000_000  # of the buffers in which a model is read
 
 Shapes = dict[str, tuple[int, ...]]  # of a model's tensors, by name
+Tensors = dict[str, Tensor]
+StoredForms = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Packing(ABC):
+    """How a file holds one tensor: in parts, whose names follow the tensor's own."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> StoredForms: ...
+
+    @abstractmethod
+    def pack(self, values: Tensor) -> Tensors: ...
+
+    @abstractmethod
+    def unpack(self, parts: Tensors, device: torch.device) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Floats(Packing):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def layout(self) -> StoredForms:
+        return {"": (self.shape, self.dtype)}
+
+    def pack(self, values: Tensor) -> Tensors:
+        return {"": values.to(self.dtype)}
+
+    def unpack(self, parts: Tensors, device: torch.device) -> Tensor:
+        return parts[""]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(ABC):
-    """The shape of a model: an encoding of the place, and a network that decodes it."""
+    """The shape of a model."""
 
-    width: int
-    depth: int
     outputs: int
-    timed: bool = False  # whether the time is an input of the network
-    time_waves: int = 0  # pairs of sines and cosines of the time, which follow it
+    timed: bool = False  # whether the time is an input
+
+    precisions: ClassVar[Sequence[str]] = PRECISIONS
 
     def __post_init__(self) -> None:
         require_integer("the number of fields", self.outputs, 1, MAX_OUTPUTS)
-        require_integer("the depth", self.depth, 1, MAX_DEPTH)
-        require_integer("the number of waves of the time", self.time_waves, 0, MAX_TIME_WAVES * self.timed)
 
     @property
     @abstractmethod
     def name(self) -> str:
         """As `--model` gives it."""
-
-    @property
-    @abstractmethod
-    def encoded(self) -> int:
-        """How many of the network's inputs come from the place."""
 
     @property
     @abstractmethod
@@ -59,11 +84,6 @@ class Architecture(ABC):
     def pyramids(self) -> dict[str, Levels]:
         """The levels of those tensors that are grids."""
 
-    @property
-    @abstractmethod
-    def network_bytes(self) -> int:
-        """What the network's inputs and activations take on a GPU, for each point that is read."""
-
     @abstractmethod
     def build(self, device: torch.device) -> "Model": ...
 
@@ -73,9 +93,9 @@ class Architecture(ABC):
     @abstractmethod
     def to_json(self) -> dict[str, Any]: ...
 
-    @property
-    def network(self) -> Network:
-        return Network(self.encoded + self.timed + 2 * self.time_waves, self.width, self.depth, self.outputs)
+    @abstractmethod
+    def packing(self, name: str, bits: int) -> Packing:
+        """Return how the grid of this name is stored as whole numbers."""
 
     @property
     def parameters(self) -> int:
@@ -83,13 +103,65 @@ class Architecture(ABC):
 
     @property
     def bytes_a_point(self) -> int:
-        """While it is read: the coordinates, the network, and the outputs on their way to the map's unit."""
-        return 48 + self.network_bytes + 32 * self.outputs
+        """While it is read on a GPU: the coordinates, and the outputs on their way to the map's unit."""
+        return 48 + 32 * self.outputs
 
     def batch_size(self, device: torch.device) -> int:
         """Return how many points to read at a time: a power of two."""
         fitting = 1 << (BYTES_A_BATCH // self.bytes_a_point).bit_length() - 1
         return min(backend_for(device).batch_size, fitting)
+
+    def packings(self, precision: str) -> dict[str, Packing]:
+        """Return how each tensor is stored. Beside grids of whole numbers, a network is float16."""
+        require_choice("precision for this model", precision, self.precisions)
+        dtype = torch.float32 if precision == "float32" else torch.float16
+        packings: dict[str, Packing] = {name: Floats(shape, dtype) for name, shape in self.shapes.items()}
+        grids = self.pyramids if precision.startswith("int") else ()
+        return packings | {name: self.packing(name, int(precision.removeprefix("int"))) for name in grids}
+
+    def layout(self, precision: str) -> StoredForms:
+        """Return the shape and the type of each tensor in a file."""
+        return {
+            name + part: form
+            for name, packing in self.packings(precision).items()
+            for part, form in packing.layout.items()
+        }
+
+    def stored_bytes(self, precision: str) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.layout(precision).values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkArchitecture(Architecture):
+    """An encoding of the place, and a network that decodes it."""
+
+    width: int
+    depth: int
+    time_waves: int = 0  # pairs of sines and cosines of the time, which follow it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("the depth", self.depth, 1, MAX_DEPTH)
+        require_integer("the number of waves of the time", self.time_waves, 0, MAX_TIME_WAVES * self.timed)
+
+    @property
+    @abstractmethod
+    def encoded(self) -> int:
+        """How many of the network's inputs come from the place."""
+
+    @property
+    def network(self) -> Network:
+        return Network(self.encoded + self.timed + 2 * self.time_waves, self.width, self.depth, self.outputs)
+
+    @property
+    def network_bytes(self) -> int:
+        """For each point in the kernels, in float16. A wide network also holds one layer's input and output."""
+        inputs, width = self.network.inputs, 1 << (self.width - 1).bit_length()
+        return 2 * inputs if self.network.narrow else 2 * (3 * inputs + 2 * width)
+
+    @property
+    def bytes_a_point(self) -> int:
+        return super().bytes_a_point + self.network_bytes
 
     def encode_time(self, time: Tensor) -> Tensor:
         """Return the network's last inputs [k, n], for `time` [n] from -1 to 1."""
@@ -100,19 +172,14 @@ class Architecture(ABC):
 class Model(ABC):
     """Its tensors keep their shapes, and their place in memory, for as long as it lives."""
 
-    weights: Tensor  # laid out as `network` says
-
     def __init__(self, architecture: Architecture, device: torch.device) -> None:
-        self.architecture, self.device = architecture, device
-        self.outputs, self.network = architecture.outputs, architecture.network
+        self.architecture, self.device, self.outputs = architecture, device, architecture.outputs
         self.backend, self.batch_size = backend_for(device), architecture.batch_size(device)
+        self.packed: Tensors | None = None  # once it is rounded: as its file holds it
 
     @abstractmethod
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> Tensors:
         """Return the model's own tensors, with the names and shapes that its architecture gives."""
-
-    @abstractmethod
-    def randomise(self, seed: int) -> Self: ...
 
     @abstractmethod
     def predict(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
@@ -121,10 +188,14 @@ class Model(ABC):
         A timed model takes `time` [n], from -1 to 1. Without `detail`, an upsampled model leaves out its finest grid.
         """
 
+    def randomise(self, seed: int) -> Self:
+        """Give it the values that a fit starts from."""
+        return self
+
     def cell_values(self, levels: Levels | None = None) -> Tensor:
         """Return the outputs [outputs, cells] at the finest cells of `levels`, by default those of its own grid."""
         levels = self.architecture.pyramids["grid"] if levels is None else levels
-        values = self.weights.new_empty((self.outputs, levels.rings[-1].cells))
+        values = torch.empty((self.outputs, levels.rings[-1].cells), dtype=torch.float32, device=self.device)
         runs = runs_of_cells(levels, self.batch_size, self.device)
         for out, cells in zip(values.split(self.batch_size, 1), runs, strict=True):
             out.copy_(self.predict(cells, detail=False)[:, : out.shape[1]])
@@ -133,10 +204,38 @@ class Model(ABC):
     def load(self, tensors: Mapping[str, Tensor]) -> Self:
         for name, tensor in self.tensors().items():
             tensor.copy_(tensors[name])
+        self.packed = None
         return self
 
     def copy(self) -> "Model":
         return self.architecture.build(self.device).load(self.tensors())
+
+    def pack(self, precision: str) -> Tensors:
+        """Return the tensors of its file."""
+        if self.packed is not None:
+            return dict(self.packed)
+        tensors, packings = self.tensors(), self.architecture.packings(precision)
+        return {name + part: stored for name in tensors for part, stored in packings[name].pack(tensors[name]).items()}
+
+    def unpack(self, packed: Mapping[str, Tensor], precision: str) -> Self:
+        """Take the values of a file's tensors."""
+        packings = self.architecture.packings(precision).items()
+        self.load(
+            {
+                name: packing.unpack({part: packed[name + part] for part in packing.layout}, self.device)
+                for name, packing in packings
+            }
+        )
+        self.packed = None if precision == "float32" else dict(packed)
+        return self
+
+
+class NetworkModel(Model):
+    weights: Tensor  # laid out as `network` says
+
+    def __init__(self, architecture: NetworkArchitecture, device: torch.device) -> None:
+        super().__init__(architecture, device)
+        self.network = architecture.network
 
 
 @dataclass(frozen=True)

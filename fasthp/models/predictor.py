@@ -59,7 +59,7 @@ class Predictor:
             return first.values(points, scale_times(time, self.times))
         interval = torch.searchsorted(knots[1:-1], time.contiguous(), right=True)
         share, points = (time - knots[interval]) / knots.diff()[interval], directions(points)
-        outputs = knots.new_empty((first.model.network.outputs, points.size))
+        outputs = knots.new_empty((first.model.outputs, points.size))
         for index in interval.unique().tolist():
             inside = interval == index
             outputs[:, inside] = self._between(index, select(points, inside), share[inside], detail)

@@ -9,7 +9,16 @@ from torch import Tensor
 
 from fasthp.errors import require_integer
 from fasthp.kernels.operands import MAX_FEATURES, MAX_WIDTH, PAGE_BITS, Directions, Samples
-from fasthp.models.model import Architecture, Model, Shapes, common_settings
+from fasthp.models import PRECISIONS
+from fasthp.models.model import (
+    NetworkArchitecture,
+    NetworkModel,
+    Packing,
+    Shapes,
+    Tensors,
+    common_settings,
+)
+from fasthp.models.quantised import LevelScales
 from fasthp.ops.backend import large_zeros, running_on
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import Points, pyramid_of, wants_gradient
@@ -19,13 +28,15 @@ INITIAL_SPREAD = 1e-2  # of a grid's random features
 
 
 @dataclass(frozen=True, kw_only=True)
-class PyramidArchitecture(Architecture):
+class PyramidArchitecture(NetworkArchitecture):
     """A pyramid of grids whose features feed a ReLU network."""
 
     levels: Levels
     features: int  # a level
     skip: bool  # whether feature c of every level is also added straight to output c
-    detail: Levels | None = None  # one finer level, which the network does not read: it is added to the outputs
+    detail: Levels | None = None  # of an upsampled model in a file of version 2: it is added to the outputs
+
+    precisions = PRECISIONS[:3]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,11 +65,8 @@ class PyramidArchitecture(Architecture):
     def pyramids(self) -> dict[str, Levels]:
         return {"grid": self.levels} | ({"detail": self.detail} if self.detail else {})
 
-    @property
-    def network_bytes(self) -> int:
-        """In float16. A wide network also holds one layer's input and output, padded to a power of two."""
-        inputs, width = self.network.inputs, 1 << (self.width - 1).bit_length()
-        return 2 * inputs if self.network.narrow else 2 * (3 * inputs + 2 * width)
+    def packing(self, name: str, bits: int) -> Packing:
+        return LevelScales(self.pyramids[name], self.shapes[name][1])
 
     def build(self, device: torch.device) -> "PyramidModel":
         return PyramidModel(self, device)
@@ -67,7 +75,7 @@ class PyramidArchitecture(Architecture):
         features = f"{self.features} feature{'s' * (self.features > 1)}"
         return [
             f"grids: {self.levels}, {features} a level",
-            *([f"upsampled on one more grid: {str(self.detail).rpartition(' to ')[2]}"] if self.detail else []),
+            *([f"upsampled on one more grid: {self.detail}"] if self.detail else []),
             f"network: {self.depth} hidden layers of {self.width}" + ", with the time as an input" * self.timed,
         ]
 
@@ -89,23 +97,36 @@ class PyramidArchitecture(Architecture):
         )
 
 
-class PyramidModel(Model):
-    """`table` is [rows, features], with spare rows up to a whole page."""
+class TableModel(NetworkModel):
+    """What the fused step trains. `table` is [rows, features], with spare rows up to a whole page."""
 
-    architecture: PyramidArchitecture
-
-    def __init__(self, architecture: PyramidArchitecture, device: torch.device) -> None:
+    def __init__(self, architecture: NetworkArchitecture, levels: Levels, device: torch.device) -> None:
         super().__init__(architecture, device)
-        self.pyramid = pyramid_of(architecture.levels, device)
+        self.pyramid = pyramid_of(levels, device)
         pages = -(-self.pyramid.rows >> PAGE_BITS)
-        self.table = large_zeros((pages << PAGE_BITS, architecture.features), torch.float32, device)
+        self.table = large_zeros((pages << PAGE_BITS, architecture.shapes["grid"][1]), torch.float32, device)
         self.weights = self.table.new_zeros(self.network.offsets[-1])
-        self.detail = DirectGrid(architecture.detail, self.outputs, device) if architecture.detail else None
 
     @property
     def grid(self) -> Tensor:
         """The rows of `table` that are cells."""
         return self.table[: self.pyramid.rows]
+
+    def tensors(self) -> Tensors:
+        return {"grid": self.grid, "network": self.weights}
+
+    def randomise_network(self, generator: torch.Generator) -> None:
+        for layer in self.network.layers(self.weights):
+            bound = math.sqrt(6 / len(layer))
+            layer[:-1].uniform_(-bound, bound, generator=generator)
+
+
+class PyramidModel(TableModel):
+    architecture: PyramidArchitecture
+
+    def __init__(self, architecture: PyramidArchitecture, device: torch.device) -> None:
+        super().__init__(architecture, architecture.levels, device)
+        self.detail = DirectGrid(architecture.detail, self.outputs, device) if architecture.detail else None
 
     @property
     def finest(self) -> Tensor:
@@ -113,19 +134,16 @@ class PyramidModel(Model):
         return self.grid[self.pyramid.offsets[-2] :]
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"grid": self.grid, "network": self.weights} | ({"detail": self.detail.table} if self.detail else {})
+        return super().tensors() | ({"detail": self.detail.table} if self.detail else {})
 
     def randomise(self, seed: int) -> Self:
         """Draw starting values. With a skip, the outputs start at exactly zero."""
         generator = torch.Generator(self.device).manual_seed(seed)
         self.table.uniform_(-INITIAL_SPREAD, INITIAL_SPREAD, generator=generator)
-        layers = self.network.layers(self.weights)
-        for layer in layers:
-            bound = math.sqrt(6 / len(layer))
-            layer[:-1].uniform_(-bound, bound, generator=generator)
+        self.randomise_network(generator)
         if self.architecture.skip:
             self.table[:, : self.outputs] = 0
-            layers[-1].zero_()
+            self.network.layers(self.weights)[-1].zero_()
         return self
 
     def encode(self, samples: Samples, time: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

@@ -17,6 +17,15 @@ def interpolate(table: Tensor, stencils: Stencils, theta: Tensor, phi: Tensor) -
     return _lookup(table.float().contiguous(), *angles, entries, edges, list(level_cells), windowed, VALUE)
 
 
+def corner_weights(stencils: Stencils, samples: Directions) -> tuple[Tensor, Tensor]:
+    """Return the first level's weights [4, n], which have their slopes in both angles, and their rows."""
+    fixed, corners = Directions(*(angle.detach() for angle in samples)), backend_for(samples.theta.device).corners
+    rows, weights = corners(stencils, fixed, VALUE)
+    for mode, angle, place in zip((ALONG_THETA, ALONG_PHI), samples, fixed, strict=True):
+        weights = weights + corners(stencils, fixed, mode)[1] * (angle - place).float()
+    return weights, rows
+
+
 @torch.library.custom_op("fasthp::lookup", mutates_args=())
 def _lookup(
     table: Tensor,

@@ -12,7 +12,18 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.kernels.operands import Adam, AdamState, Directions, Gradients, Loss, Network, RingGraph, Stencils
+from fasthp.kernels.operands import (
+    Adam,
+    AdamState,
+    Corners,
+    Gradients,
+    Loss,
+    Network,
+    RingGraph,
+    Samples,
+    SplineRings,
+    Stencils,
+)
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -27,9 +38,12 @@ class Backend:
     batch_size: int  # samples a call that keep the device busy
     lookup: Callable[..., None]
     scatter: Callable[..., None]
-    corners: Callable[[Stencils, Directions], tuple[Tensor, Tensor]]
+    corners: Callable[..., tuple[Tensor, Tensor]]
     adam: Callable[[AdamState, Adam, Tensor], None]
     laplacian: Callable[[RingGraph, Tensor, Tensor, float], None]
+    spline: Callable[[Tensor, SplineRings, Samples, int | None], Tensor]
+    gather_corners: Callable[[Tensor, Stencils, Samples, int], Corners]
+    scatter_corners: Callable[[AdamState, Corners, Tensor, Gradients, Tensor], None]
     narrow: ModuleType
     wide: ModuleType
 
@@ -44,18 +58,20 @@ class Backend:
 
 @cache
 def triton_backend() -> Backend:
-    from fasthp.kernels import adam, laplacian, lookup, narrow, scatter, wide
+    from fasthp.kernels import adam, corners, laplacian, lookup, narrow, scatter, spline, wide
 
-    operations = lookup.lookup, scatter.scatter, lookup.corners, adam.adam, laplacian.laplacian, narrow, wide
-    return Backend("triton", torch.float16, torch.int64, 1 << 23, *operations)
+    operations = lookup.lookup, scatter.scatter, lookup.corners, adam.adam, laplacian.laplacian
+    smooth = spline.spline, corners.gather_corners, corners.scatter_corners
+    return Backend("triton", torch.float16, torch.int64, 1 << 23, *operations, *smooth, narrow, wide)
 
 
 @cache
 def cpu_backend() -> Backend:
-    from fasthp.ops.cpu import adam, grid, laplacian, narrow, wide
+    from fasthp.ops.cpu import adam, corners, grid, laplacian, narrow, spline, wide
 
-    operations = grid.lookup, grid.scatter, grid.corners, adam.adam, laplacian.laplacian, narrow, wide
-    return Backend("numba", torch.float32, torch.float32, 1 << 17, *operations)
+    operations = grid.lookup, grid.scatter, grid.corners, adam.adam, laplacian.laplacian
+    smooth = spline.spline, corners.gather_corners, corners.scatter_corners
+    return Backend("numba", torch.float32, torch.float32, 1 << 17, *operations, *smooth, narrow, wide)
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.kernels.operands import FRACTION_BITS, Directions, RingPixels, Samples, Stencils
+from fasthp.kernels.operands import FRACTION_BITS, LONGITUDE_BITS, Directions, RingPixels, Samples, Stencils
 from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Rings, healpix_rings, tile_count
 from fasthp.sphere.levels import HealpixLevels, Levels, LongitudeSpan
 from fasthp.sphere.pixels import nested_to_ring, unit_vectors
@@ -113,29 +113,12 @@ def _tables(grid: Grid, device: torch.device) -> list[Tensor]:
     return [torch.tensor(column, device=device) for column in columns]
 
 
-class Pyramid:
-    """Grids from coarse to fine, whose cells are the rows of one table, each grid ring by ring."""
+class Bands:
+    """The sphere, cut at the colatitudes `edges`, with longitudes in `frame`: how the kernels locate a point."""
 
-    def __init__(self, levels: Sequence[Rings], device: torch.device, frame: LongitudeSpan = WHOLE_TURN) -> None:
-        self.device, self.rings, self.frame = device, levels, frame
-        self.offsets = [0, *accumulate(rings.cells for rings in levels)]
-        self._edges = np.unique(np.concatenate([[0, np.pi], *(rings.theta for rings in levels)]))
-        entries = [_entries(rings, offset, self._edges) for rings, offset in zip(levels, self.offsets, strict=False)]
-        self.stencils = Stencils(
-            torch.from_numpy(np.stack(entries)).to(device),
-            torch.from_numpy(self._edges).to(device),
-            tuple(int(rings.count.sum()) for rings in levels),
-            any((rings.stored < rings.count).any() for rings in levels),
-        )
+    def __init__(self, edges: np.ndarray, device: torch.device, frame: LongitudeSpan) -> None:
+        self.edges, self.device, self.frame = edges, device, frame
         self._map_rings: dict[Grid, Tensor | None] = {}
-
-    @property
-    def rows(self) -> int:
-        return self.offsets[-1]
-
-    @property
-    def levels(self) -> int:
-        return len(self.offsets) - 1
 
     def samples(self, points: Points) -> Samples:
         """Describe points to the kernels: as pixels of rings where that is possible, because it is quicker."""
@@ -160,6 +143,79 @@ class Pyramid:
         inside = (torch.remainder(phi - west + margin / 2 + outside, 2 * math.pi) - outside).clamp(0, span)
         return (inside - margin / 2) * (2 * math.pi / span)
 
+    def cells(self, rings: Rings, size: int) -> Iterator[RingPixels]:
+        """Yield the centres of a grid in the same frame, `size` at a time. The last run may reach past them."""
+        first = -(-((2 * rings.first + rings.shifted) << LONGITUDE_BITS - 1) // rings.count)
+        table = self._on_device(rings.theta, 2 * rings.start, -(-(1 << 61) // rings.count), first)
+        for tiles in torch.arange(tile_count(rings.cells), device=self.device).split(size // TILE):
+            yield RingPixels(tiles, TILE, table, -1, 4 / int(rings.count.sum()))
+
+    def ring_table(self, grid: Grid, shifts: np.ndarray | None = None) -> Tensor | None:
+        """Return `RingPixels.rings`, if the grid's rings keep their shape in the frame.
+
+        `shifts` [2, rings] move each ring south and east, in steps of its pixels. Half cells are rounded up,
+        so that a pixel at a cell's centre falls in that cell with a weight of exactly 1.
+        """
+        west, span, margin = self.frame
+        if isinstance(grid, Healpix) and self.frame == WHOLE_TURN:
+            rings = healpix_rings(grid.nside)
+            theta, origins, half_cells = rings.theta, 2 * rings.start - rings.shifted, -(-(1 << 61) // rings.count)
+            turns = np.zeros(len(theta))
+        elif isinstance(grid, LatLon) and not (
+            margin and (grid.west != west or grid.step * (grid.count - 1) > span - margin / 2)
+        ):
+            theta, origins = self._snapped(grid.theta), 2 * grid.count * np.arange(len(grid.lats))
+            half_cell = math.ceil(Fraction(grid.step / span).limit_denominator(1 << 30) * (1 << 61))
+            half_cells, turns = np.full_like(origins, half_cell), np.full(len(theta), (grid.west - west) / span % 1)
+        else:
+            return None
+        if shifts is not None:
+            beyond = np.concatenate([[2 * theta[0] - theta[1]], theta, [2 * theta[-1] - theta[-2]]])
+            theta = np.interp(np.arange(len(theta)) + 1 + shifts[0], np.arange(len(beyond)), beyond).clip(0, math.pi)
+            turns = turns + shifts[1] * half_cells * 2.0**-61
+        return self._on_device(theta, origins, half_cells, np.ceil(turns * 2.0**LONGITUDE_BITS).astype(np.int64))
+
+    def _snapped(self, theta: np.ndarray) -> np.ndarray:
+        """Rows that a file gives in float32 lie a little off the evenly spaced ones of their own grid."""
+        nearest = self.edges[np.searchsorted((self.edges[1:] + self.edges[:-1]) / 2, theta)]
+        return np.where(np.abs(nearest - theta) < 2e-4 * (theta[1] - theta[0]), nearest, theta)
+
+    def _rings_of(self, grid: Grid) -> Tensor | None:
+        if grid not in self._map_rings:
+            self._map_rings[grid] = self.ring_table(grid)
+        return self._map_rings[grid]
+
+    def _on_device(self, theta: np.ndarray, origins: np.ndarray, half_cells: np.ndarray, east: np.ndarray) -> Tensor:
+        band = (np.searchsorted(self.edges, theta, side="right") - 1).clip(max=len(self.edges) - 2)
+        position = (theta - self.edges[band]) / np.diff(self.edges)[band]
+        fraction = (position * 2**FRACTION_BITS).astype(np.int64).clip(max=2**FRACTION_BITS - 1)
+        table = np.stack([origins, (band << FRACTION_BITS) + fraction, half_cells, east])
+        return torch.from_numpy(table).to(self.device)
+
+
+class Pyramid(Bands):
+    """Grids from coarse to fine, whose cells are the rows of one table, each grid ring by ring."""
+
+    def __init__(self, levels: Sequence[Rings], device: torch.device, frame: LongitudeSpan = WHOLE_TURN) -> None:
+        super().__init__(np.unique(np.concatenate([[0, np.pi], *(rings.theta for rings in levels)])), device, frame)
+        self.rings = levels
+        self.offsets = [0, *accumulate(rings.cells for rings in levels)]
+        entries = [_entries(rings, offset, self.edges) for rings, offset in zip(levels, self.offsets, strict=False)]
+        self.stencils = Stencils(
+            torch.from_numpy(np.stack(entries)).to(device),
+            torch.from_numpy(self.edges).to(device),
+            tuple(int(rings.count.sum()) for rings in levels),
+            any((rings.stored < rings.count).any() for rings in levels),
+        )
+
+    @property
+    def rows(self) -> int:
+        return self.offsets[-1]
+
+    @property
+    def levels(self) -> int:
+        return len(self.offsets) - 1
+
     def centres(self, level: int, cells: Tensor) -> Directions:
         """Return the directions of one level's `cells`, on the sphere and not in the frame."""
         rings = self.rings[level]
@@ -169,31 +225,6 @@ class Pyramid:
         west, span, margin = map(math.radians, self.frame)
         east = (cells - first_cell[ring] + first[ring]) / count[ring] * span
         return Directions(theta[ring], west + east.where(east <= span - margin / 2, east - span))
-
-    def _rings_of(self, grid: Grid) -> Tensor | None:
-        if grid not in self._map_rings:
-            table = self._ring_table(grid)
-            self._map_rings[grid] = None if table is None else torch.from_numpy(table).to(self.device)
-        return self._map_rings[grid]
-
-    def _ring_table(self, grid: Grid) -> np.ndarray | None:
-        """Return `RingPixels.rings`, if the grid's rings start where the frame does.
-
-        Half cells are rounded up, so that a pixel at a cell's centre falls in that cell with a weight of exactly 1.
-        """
-        west, span, margin = self.frame
-        if isinstance(grid, Healpix) and self.frame == WHOLE_TURN:
-            rings = healpix_rings(grid.nside)
-            return _ring_table(rings.theta, 2 * rings.start - rings.shifted, -(-(1 << 61) // rings.count), self._edges)
-        if (
-            not isinstance(grid, LatLon)
-            or grid.west != west
-            or (margin and grid.step * (grid.count - 1) > span - margin / 2)
-        ):
-            return None
-        half_cell = math.ceil(Fraction(grid.step / span).limit_denominator(1 << 30) * (1 << 61))
-        rows = np.arange(len(grid.lats))
-        return _ring_table(grid.theta, 2 * grid.count * rows, np.full_like(rows, half_cell), self._edges)
 
 
 @lru_cache(maxsize=8)  # the steps of a series share one
@@ -228,13 +259,6 @@ def _entries(rings: Rings, offset: int, edges: np.ndarray) -> np.ndarray:
     phase = np.where(ring == wanted, phase, -(phase + count))
     sizes = count + (rings.stored[ring] << 16)
     return np.stack([offset + rings.start[ring], sizes, phase, line.view(np.int32)], axis=2).astype(np.int32)
-
-
-def _ring_table(theta: np.ndarray, origins: np.ndarray, half_cells: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    band = (np.searchsorted(edges, theta, side="right") - 1).clip(max=len(edges) - 2)
-    position = (theta - edges[band]) / np.diff(edges)[band]
-    latitude = (band << FRACTION_BITS) + (position * 2**FRACTION_BITS).astype(np.int64).clip(max=2**FRACTION_BITS - 1)
-    return np.stack([origins, latitude, half_cells])
 
 
 def moved(points: Directions, shift: Tensor) -> Directions:

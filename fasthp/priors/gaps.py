@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fasthp.ops.direct_grid import DirectGrid
 from fasthp.priors.smoothness import Prior, Smoother
 from fasthp.sphere.grids import Rings
+from fasthp.sphere.levels import Levels, one_level_of
 
 ORDERS = (1, 2, 3, 4)
 ZONALS = (0.0, 0.4, 1.5, 5.0)
@@ -129,3 +131,25 @@ def fill_gaps(smoother: Smoother, values: Tensor, known: Tensor, chosen: dict[st
         values = smoother.fill(values, ~known, chosen.get("deep", Prior()), DEEP_STEPS)
         values = torch.where(near, values, values.clamp(low, high))
     return smoother.fill(values, near & ~known, chosen["rim"], RIM_STEPS)
+
+
+def first_guess(level: Levels, values: Tensor, known: Tensor) -> Tensor:
+    """Return `values` [fields, cells] with the other cells set to local means, which reach further into a larger gap.
+
+    The solver is slow to cross a void, so it starts from these.
+    """
+    return values.where(known, _local_means(level, values.where(known, 0.0), known.float()))
+
+
+def _local_means(level: Levels, totals: Tensor, weights: Tensor) -> Tensor:
+    """Return, on `level`, the means on the next coarser one. Those with little weight lean on the coarser still."""
+    coarse = one_level_of(level, 2)
+    if coarse.rings[0].cells >= level.rings[0].cells:
+        return (totals.sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-9)).expand_as(totals)
+    grid = DirectGrid(coarse, len(totals), totals.device)
+    totals, weights = (grid.spread_cells(level.rings[0], part) for part in (totals, weights))
+    trust = weights.clamp(max=1)
+    means = totals / weights.clamp(min=1e-9)
+    wider = _local_means(coarse, means * trust, trust)
+    grid.table.copy_(wider.lerp(means, trust).T)
+    return grid.at_cells(level.rings[0])

@@ -14,6 +14,8 @@ from fasthp.sphere.grids import (
     MAX_NSIDE,
     MAX_SIDE,
     TURN,
+    Grid,
+    Healpix,
     LatLon,
     Region,
     Rings,
@@ -23,6 +25,7 @@ from fasthp.sphere.grids import (
 )
 
 MAX_LEVELS = 40
+FINEST = slice(-1, None)  # of the levels
 BASE_ROWS = 17  # of the coarsest equirectangular level: 16 steps from pole to pole
 MARGIN = 4  # rows and columns kept on each side of a regional grid
 
@@ -73,7 +76,8 @@ class HealpixLevels:
         return HealpixLevels((self.nsides[-1] * factor,), self.region)
 
     def __str__(self) -> str:
-        return f"HEALPix, Nside {self.nsides[0]} to {self.nsides[-1]}" + ", on part of the sphere" * bool(self.region)
+        ends = " to ".join(dict.fromkeys(map(str, (self.nsides[0], self.nsides[-1]))))
+        return f"HEALPix, Nside {ends}" + ", on part of the sphere" * bool(self.region)
 
 
 @dataclass(frozen=True)
@@ -161,13 +165,18 @@ class EquirectLevels:
         return Rings(theta, count, (count > 1) * np.int64(self.centred), np.zeros_like(count), count)
 
     def __str__(self) -> str:
-        (rows, columns), (most_rows, most_columns) = self.shapes[0], self.shapes[-1]
-        return (
-            f"equirectangular{' with thinned rows' * self.thinned}, {rows} x {columns} to {most_rows} x {most_columns}"
-        )
+        ends = " to ".join(dict.fromkeys("{} x {}".format(*self.shapes[end]) for end in (0, -1)))
+        return f"equirectangular{' with thinned rows' * self.thinned}, {ends}"
 
 
 Levels = HealpixLevels | EquirectLevels
+
+
+def matches(levels: Levels, grid: Grid) -> bool:
+    """Whether the finest cells are the map's pixels."""
+    if isinstance(levels, HealpixLevels):
+        return isinstance(grid, Healpix) and levels.nsides[-1] == grid.nside
+    return isinstance(grid, LatLon) and levels.only(slice(-1, None)) == EquirectLevels.matching(grid)
 
 
 def check_growth(growth: object) -> None:
@@ -187,6 +196,12 @@ def shape_ladder(finest: tuple[int, int], growth: float = 1.5) -> tuple[tuple[in
     ratio = max(rows - 1, columns / 2) / (BASE_ROWS - 1)
     steps = max(math.ceil(math.log(ratio, growth) - 1e-9), 0)
     return tuple(dict.fromkeys([*(_scaled(finest, ratio ** (-step / steps)) for step in range(steps, 0, -1)), finest]))
+
+
+def pyramid_above(finest: Levels, growth: float | None) -> Levels:
+    if isinstance(finest, HealpixLevels):
+        return HealpixLevels(nside_ladder(finest.nsides[0], growth or 2), finest.region)
+    return finest.with_shapes(shape_ladder(finest.shapes[0], growth or 1.5))
 
 
 def one_level_of(levels: Levels, coarseness: float) -> Levels:

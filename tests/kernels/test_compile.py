@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 KERNELS = {"laplacian", "lookup", "corners", "scatter", "narrow", "forward", "head", "backward", "touched", "dense"}
+KERNELS |= {"spline", "gather_corners", "scatter_corners"}
 
 
 @pytest.mark.parametrize(("capability", "kilobytes"), [(80, 163), (89, 99), (90, 227)])
@@ -26,5 +27,8 @@ def test_kernels_fit_the_cards_shared_memory(capability, kilobytes):
     assert {kernel["kernel"].removesuffix("_kernel") for kernel in kernels} == KERNELS
     assert [kernel for kernel in kernels if kernel["shared"] > 1024 * kilobytes] == []
     if capability == 90:
+        decoding = [kernel for kernel in kernels if "corners" in kernel["kernel"] or "spline" in kernel["kernel"]]
+        narrow_forward, narrow_step, *_ = (kernel for kernel in kernels if kernel["kernel"] == "narrow_kernel")
+        assert [kernel for kernel in (*decoding, narrow_forward, narrow_step) if kernel["spilled"]] == []
         assert all(kernel["wgmma"] for kernel in kernels if kernel["kernel"] == "narrow_kernel")
         assert next(kernel for kernel in kernels if kernel["kernel"] == "scatter_kernel")["vector_atomics"]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fasthp.fitting.direct import THOROUGH, DirectMethod, LevelFit
+from fasthp.fitting.direct import DirectMethod
 from fasthp.fitting.feed import Slots, Tiles
-from fasthp.fitting.methods import LearnedMethod
+from fasthp.fitting.methods import THOROUGH, LearnedMethod, LevelFit
 from fasthp.fitting.settings import Settings
 from fasthp.fitting.step import FusedStep, Sampler
 from fasthp.kernels.operands import FIXED_POINT_UNIT

@@ -9,10 +9,7 @@ from scipy.ndimage import map_coordinates
 from fasthp import InputError, fit_field, load_field
 from fasthp.cli.demo import simulate_sky
 from perf.accuracy import Case, open_case
-
-
-def rms(values):
-    return np.sqrt(np.mean(np.square(values, dtype="f8")))
+from tests.helpers import rms
 
 
 def write_iqu(path, maps, **cards):

@@ -232,10 +232,13 @@ def twin_backend():
         if features is not None:
             features.copy_(wide)
 
+    def add(table, added):
+        table += added if table.is_floating_point() else (added.double() / FIXED_POINT_UNIT).round().long()
+
     def scatter(table, stencils, samples, features, *rest, **options):
         added = torch.zeros(table.shape)
         cpu.scatter(added, stencils, samples, None if features is None else features.float(), *rest, **options)
-        table += added if table.is_floating_point() else (added.double() / FIXED_POINT_UNIT).round().long()
+        add(table, added)
 
     def adam(state, settings, clock):
         fixed_point = not state.gradients.is_floating_point()
@@ -259,8 +262,19 @@ def twin_backend():
         gradients = cpu.step(network, weights, features.float(), *rest)
         return gradients._replace(features=gradients.features.half())
 
+    def gather_corners(*arguments):
+        corners = cpu.gather_corners(*arguments)
+        return corners._replace(inputs=corners.inputs.half())
+
+    def scatter_corners(state, corners, outputs, gradients, gains):
+        added, corners = torch.zeros(state.gradients.shape), corners._replace(inputs=corners.inputs.float())
+        gradients = gradients._replace(features=gradients.features.float())
+        cpu.scatter_corners(state._replace(gradients=added), corners, outputs, gradients, gains)
+        add(state.gradients, added)
+
     network = SimpleNamespace(forward=as_kernel(forward), step=as_kernel(step))
     twins = {"lookup": lookup, "scatter": scatter, "adam": adam, "corners": cpu.corners, "laplacian": cpu.laplacian}
+    twins |= {"spline": cpu.spline, "gather_corners": gather_corners, "scatter_corners": scatter_corners}
     kernels = {name: as_kernel(twin) for name, twin in twins.items()}
     return replace(backend.triton_backend(), narrow=network, wide=network, **kernels)
 

@@ -1,4 +1,4 @@
-"""Lookup and its transpose. They share one file because Numba's cache watches only a function's own."""
+"""Lookup and its transpose."""
 
 import math
 
@@ -37,7 +37,7 @@ def lookup(
     sums: Tensor | None = None,
     mode: int = VALUE,
 ) -> None:
-    places = _locate(stencils, samples)
+    places = locate(stencils.edges, samples)
     run(_lookup, table, *stencils[:2], *places, given(features), given(sums), mode, constant(table.shape[1]))
 
 
@@ -56,7 +56,7 @@ def scatter(
         _scatter,
         table,
         *stencils[:2],
-        *_locate(stencils, samples),
+        *locate(stencils.edges, samples),
         given(features),
         given(sums),
         touched,
@@ -65,16 +65,16 @@ def scatter(
     )
 
 
-def corners(stencils: Stencils, samples: Directions) -> tuple[Tensor, Tensor]:
+def corners(stencils: Stencils, samples: Directions, mode: int = VALUE) -> tuple[Tensor, Tensor]:
     rows, weights = torch.empty(4, samples.size, dtype=torch.int64), torch.empty(4, samples.size, dtype=torch.float32)
-    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *_locate(stencils, samples))
+    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *locate(stencils.edges, samples), mode)
     return rows, weights
 
 
-def _locate(stencils: Stencils, samples: Samples) -> Located:
+def locate(edges: Tensor, samples: Samples) -> Located:
     places = np.empty(samples.size, np.uint32), np.empty(samples.size, np.float32), np.empty(samples.size, np.int64)
     if isinstance(samples, Directions):
-        run(_locate_directions, *places, stencils.edges, *samples)
+        run(_locate_directions, *places, edges, *samples)
     else:
         run(
             _locate_pixels,
@@ -145,7 +145,7 @@ def _locate_pixels(
         at = uint64(min(max(ring, 0), rings.shape[1] - 1))  # a tile may reach past the end of a map
         band[i] = rings[1, at] >> FRACTION_BITS
         position[i] = np.float32(rings[1, at] & FRACTION_MASK) * FRACTION_UNIT
-        longitude[i] = (((half_cells * rings[2, at]) >> (62 - LONGITUDE_BITS)) + 1) & LONGITUDE_MASK
+        longitude[i] = (((half_cells * rings[2, at]) >> (62 - LONGITUDE_BITS)) + 1 + rings[3, at]) & LONGITUDE_MASK
 
 
 @inline
@@ -197,7 +197,7 @@ def _any_stencil(
 
 
 @inline
-def _stencil(words: Array, line: Array, edges: Array, band: int, position: float, longitude: int, mode: int) -> tuple:
+def stencil(words: Array, line: Array, edges: Array, band: int, position: float, longitude: int, mode: int) -> tuple:
     """As `_any_stencil`, with a short cut for values away from the poles, the seam and a window's edge."""
     at = uint64(band) * uint64(8)
     upper, upper_share = _cell(words, at, longitude)
@@ -253,7 +253,7 @@ def _lookup_run(
         words = entries[level].reshape(-1)
         line = words.view(np.float32)
         for i in range(len(band)):
-            rows, weights = _stencil(words, line, edges, band[i], position[i], longitude[i], mode)
+            rows, weights = stencil(words, line, edges, band[i], position[i], longitude[i], mode)
             for feature in range(len(width)):
                 value = weights[0] * cells[uint64(rows[0]) * stride + uint64(feature)]
                 value += weights[1] * cells[uint64(rows[1]) * stride + uint64(feature)]
@@ -335,7 +335,7 @@ def _scatter_zone(
                 _add(values[feature, : len(band)], sums[feature, start:stop])
         for i in range(len(band)):
             if not math.isnan(position[i]):
-                rows, weights = _stencil(words, line, edges, band[i], position[i], longitude[i], VALUE)
+                rows, weights = stencil(words, line, edges, band[i], position[i], longitude[i], VALUE)
                 if low <= rows[0] < high:
                     _add_pair(cells, touched, marking, rows[:2], weights[:2], values, i, width)
                 if low <= rows[2] < high:
@@ -357,10 +357,17 @@ def _add_pair(
 
 @parallel
 def _corners(
-    out_rows: Array, out_weights: Array, words: Array, edges: Array, band: Array, position: Array, longitude: Array
+    out_rows: Array,
+    out_weights: Array,
+    words: Array,
+    edges: Array,
+    band: Array,
+    position: Array,
+    longitude: Array,
+    mode: int,
 ) -> None:
     line = words.view(np.float32)
     for i in prange(len(band)):
-        rows, weights = _any_stencil(words, line, edges, band[i], position[i], longitude[i], VALUE)
+        rows, weights = _any_stencil(words, line, edges, band[i], position[i], longitude[i], mode)
         for corner in range(4):
             out_rows[corner, i], out_weights[corner, i] = rows[corner], weights[corner]

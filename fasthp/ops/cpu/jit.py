@@ -12,7 +12,7 @@ from torch import Tensor
 from fasthp.compiling import cached_jit, digest_of
 from fasthp.kernels import operands
 
-_DIGEST = digest_of([Path(__file__), Path(operands.__file__)])
+_DIGEST = digest_of([*Path(__file__).parent.glob("*.py"), Path(operands.__file__)])
 _FUSED = {"contract"}  # only: the kernels test for NaN, which full fast-math would assume away
 parallel = cached_jit(_DIGEST, parallel=True, nogil=True, fastmath=_FUSED)
 # These allocate nothing, so they can do without reference counts, which would take half of their time.
