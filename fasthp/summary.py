@@ -7,6 +7,15 @@ from fasthp.io.files import format_size
 
 
 @dataclass(frozen=True)
+class WorstRegion:
+    """The patch of about 15 degrees whose RMSE is the largest share of its own standard deviation."""
+
+    share: float
+    lon: float
+    lat: float
+
+
+@dataclass(frozen=True)
 class FieldScore:
     """Errors in the field's own unit, and PSNR in dB. The held-out figures are None without a held-out share."""
 
@@ -19,6 +28,7 @@ class FieldScore:
     holdout_psnr: float | None
     baseline_rmse: float | None  # of the neighbour mean, on the held-out pixels
     baseline_psnr: float | None
+    worst_region: WorstRegion | None  # None for a field that gives back its pixels
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Summary:
     backend: str
     encoding: str
     architecture: list[str]
+    values: list[str]  # what they were taken for
     nside_grid: int | None
     parameters: int
     model_bytes: int
@@ -45,6 +56,7 @@ class Summary:
             work = f"training: {self.samples:,} samples in {self.train_seconds:.2f} s, {speed}"
         return [
             *(line for name, score in self.fields.items() for line in _score_lines(name, score)),
+            *self.values,
             *self.architecture,
             f"model: {self.parameters:,} parameters, {format_size(self.model_bytes)}",
             f"{work} ({self.backend})",
@@ -62,6 +74,9 @@ def _score_lines(name: str, score: FieldScore) -> list[str]:
 
     missing = f" ({score.missing_pixels:,} pixels missing or masked)" if score.missing_pixels else ""
     lines = [f"{name}: {error(score.rmse, score.psnr)} on trained pixels{missing}"]
+    if worst := score.worst_region:
+        place = f"around longitude {worst.lon:.0f}, latitude {worst.lat:.0f}"
+        lines.append(f"{name}: at worst {100 * worst.share:.3g}% of a region's own spread, {place}")
     if score.holdout_rmse is not None and score.baseline_rmse is not None:
         verdict = ": it beats this model" if score.baseline_rmse < score.holdout_rmse else ""
         lines.append(f"{name}: {error(score.holdout_rmse, score.holdout_psnr)} on held-out pixels")

@@ -61,7 +61,8 @@ def gather_corners_kernel(
         own_ptr = inputs_ptr + (corner * FEATURES + feature) * stride + place[:, None]
         tl.store(own_ptr, (cells[corner] - interpolated) / scale[:, None], mask=live[:, None] & (feature < FEATURES))
         tl.store(inputs_ptr + (4 * FEATURES + corner) * stride + place, 4 * weights[corner] - 1, mask=live)
-        tl.store(rows_ptr + corner * n.to(tl.int64) + sample, rows[corner], mask=live & (field == 0))
+        if field == 0:
+            tl.store(rows_ptr + corner * n.to(tl.int64) + sample, rows[corner], mask=live)
     tl.store(sums_ptr + place, tl.sum(interpolated, 1), mask=live)
     tl.store(scales_ptr + place, scale, mask=live)
 

@@ -10,6 +10,7 @@ import torch
 
 from fasthp import fit_field
 from fasthp.field import Field
+from fasthp.io.meaning import Meaning
 from fasthp.kernels.operands import Samples
 from fasthp.models.file import Contents
 from fasthp.models.grid_modules import HealpixGrid
@@ -99,7 +100,9 @@ def inference(bench: Workbench) -> None:
     angles = [angle[: 1 << 22].cpu().numpy() for angle in (theta, phi)]
     predictor = Predictor([Keyframe(bench.model(), survey.normalisation)])
     fields = {
-        "half as fine": Field(Contents(bench.source.info, predictor, [survey.coverage], "float32", {})),
+        "half as fine": Field(
+            Contents(bench.source.info, predictor, [survey.coverage], "float32", {}, [Meaning()], {})
+        ),
         "own grid": fit_field(bench.path, device=bench.device),
     }
     for name, field in fields.items():

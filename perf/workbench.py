@@ -88,7 +88,7 @@ class Workbench:
     def loaded(self) -> tuple[NormalisedFeed, Survey]:
         """The normalised map on the device, and its survey."""
         with self.new_feed(self.path) as feed:
-            surveyed, _ = survey_map(feed, Holdout(0, 0), 4, lambda _: None)
+            surveyed, _ = survey_map(feed, Holdout(0, 0), 4, self.method().normalisation, lambda _: None)
             data = NormalisedFeed(feed, surveyed.normalisation, Holdout(0, 0))
             data.window(0)
         return data, surveyed

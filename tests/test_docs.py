@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import zlib
 from pathlib import Path
 
 import healpy as hp
@@ -73,19 +74,36 @@ def test_links_lead_somewhere(pytestconfig):
 
 
 def test_a_model_file_can_be_evaluated_without_fasthp(sky, tmp_path):
-    field = fit_field(np.where(np.arange(len(sky)) < 100, np.nan, sky), nest=True, nside_grid=4, device="cpu", lr=0.1)
+    values = np.where(np.arange(len(sky)) < 100, np.nan, sky)
+    field = fit_field(values, nest=True, nside_grid=4, precision="int6", epochs=2, device="cpu")
     field.save(tmp_path / "model")
     with safe_open(tmp_path / "model", "numpy") as file:
         record = json.loads(file.metadata()["fasthp"])
-        grid, weights, valid = (file.get_tensor(name) for name in ("grid", "network", "valid.0"))
-    assert record["format_version"] == 3 and valid.tolist() == [100, len(sky)]
+        tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
+    stated, crc = record.pop("checksum"), zlib.crc32(json.dumps(record).encode())
+    assert zlib.crc32(b"".join(tensor.tobytes() for tensor in tensors.values()), crc) == stated
+    assert record["format_version"] == 3 and tensors["valid.0"].tolist() == [100, len(sky)]
+
+    codes, steps, coarser = tensors["grid.codes"], tensors["grid.steps"], None
+    for nside, columns, bits in (1, 1, 8), (4, 2, 6):
+        runs = -(-12 * nside**2 // 32)
+        (own, codes), (sizes, steps) = np.split(codes, [runs * columns * 4 * bits]), np.split(steps, [runs * columns])
+        whole = np.unpackbits(own, bitorder="little").reshape(-1, bits) @ 2 ** np.arange(bits)
+        cells = (whole.reshape(runs, 32, columns) - 2 ** (bits - 1)) * 2 ** (sizes.reshape(runs, 1, columns) / 4 - 49)
+        cells = cells.reshape(-1, columns)[: 12 * nside**2]
+        cells[:, 0] += 0 if coarser is None else hp.get_interp_val(coarser, *hp.pix2ang(nside, np.arange(len(cells))))
+        coarser = cells[:, 0]
+
     theta, phi = np.random.default_rng(0).uniform(0, np.pi, (2, 50))
-    features = np.stack([hp.get_interp_val(m, theta, phi) for level in np.split(grid, [12, 60]) for m in level.T], 1)
-    values = features
+    rows, shares = hp.get_interp_weights(4, theta, phi)
+    sums = (cells[rows, 0] * shares).sum(0)
+    differences = (cells[rows.T] - sums[:, None, None] * [1, 0]).reshape(50, 8)
+    scales = np.sqrt((differences**2).mean(1))
+    units, weights = np.c_[differences / scales[:, None], 4 * shares.T - 1], tensors["network"].astype("f8")
     for index, outputs in enumerate((64, 64, 1)):
-        layer, weights = np.split(weights, [(values.shape[1] + 1) * outputs])
+        layer, weights = np.split(weights, [(units.shape[1] + 1) * outputs])
         layer = layer.reshape(-1, outputs)
-        values = (np.maximum(values, 0) if index else values) @ layer[:-1] + layer[-1]
+        units = (np.maximum(units, 0) if index else units) @ layer[:-1] + layer[-1]
     (mean,), (scale,) = record["normalisation"]["means"], record["normalisation"]["scales"]
-    expected = mean + scale * (values[:, 0] + features[:, ::2].sum(1))
+    expected = mean + scale * (sums + scales * units[:, 0])
     np.testing.assert_allclose(field.sample(theta=theta, phi=phi, fill_gaps=True), expected, atol=1e-3)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from fasthp import InputError, fit_field, load_field
 from fasthp.evaluation.holdout import Holdout
+from fasthp.models.file import checksum
 
 
 def rmse(found, expected):
@@ -52,7 +53,7 @@ def test_fit_does_not_depend_on_the_unit(sky, scale, offset):
     plain, scaled = (
         fit_field(np.float64(sky) * s + o, nest=True, nside_grid=16, device="cpu") for s, o in ((1, 0), (scale, offset))
     )
-    assert rmse((scaled.render() - offset) / scale, plain.render()) < 0.02 * rmse(plain.render(), sky)
+    assert rmse((scaled.render() - offset) / scale, sky) == pytest.approx(rmse(plain.render(), sky), rel=0.02)
 
 
 def test_constants_denormals_and_bright_sources(sky, device):
@@ -101,7 +102,7 @@ def test_gaps_stay_missing_unless_filled(gappy, device):
     values, field = gappy[0], gappy[1].to(device)
     for nside, nest in (32, True), (32, False), (64, True), (24, False):
         theta, phi = hp.pix2ang(nside, np.arange(12 * nside**2), nest=nest)
-        rendered, sampled = field.render(nside, nest=nest), field.sample(theta=theta, phi=phi)
+        rendered, sampled = field.render(nside, nest=nest, pixels="points"), field.sample(theta=theta, phi=phi)
         assert np.nanmax(np.abs(rendered - sampled)) < 0.02
         assert nside == 24 or np.array_equal(np.isnan(rendered), np.isnan(sampled))
         agree = np.isnan(rendered) == np.isnan(values[hp.ang2pix(32, theta, phi, nest=True)])
@@ -171,10 +172,10 @@ def test_the_file_gives_back_the_field(gappy, tmp_path):
 
 
 def test_a_model_that_is_not_finite_is_never_saved(gappy, tmp_path):
-    field = gappy[1].to("cpu")
+    field = fit_field(gappy[0], nest=True, device="cpu")
     field.save(tmp_path / "model")
     before = (tmp_path / "model").read_bytes()
-    field.model.table[7, 1] = np.nan
+    field.model.tensors()["grid"][7, 0] = np.nan
     with pytest.raises(InputError, match="not finite"):
         field.save(tmp_path / "model")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
@@ -186,15 +187,18 @@ def test_a_damaged_file_is_an_error_and_never_a_crash(gappy, tmp_path):
     with safe_open(good, "pt") as file:
         text = file.metadata()["fasthp"]
     changes = [("format_version", None, 4), ("architecture", "nside", 8192), ("architecture", "width", "64")]
-    changes += [("architecture", "region", [0, 1, 2, 3, 4]), ("normalisation", "means", []), ("map", "nside", 2)]
+    changes += [("architecture", "regions", [[0, 1, 2, 3, 4]]), ("normalisation", "means", []), ("map", "nside", 2)]
     changes += [(key, None, value) for key in ("architecture", "map", "normalisation") for value in (None, 3, [], {})]
     for key, inner, value in changes:
         record = json.loads(text)
         record[key] = record[key] | {inner: value} if inner else value
+        record["checksum"] = checksum(load_file(good), record)
         save_file(load_file(good), bad, {"fasthp": json.dumps(record)})
         with pytest.raises(InputError):
             load_field(bad)
-    for content in b"", good.read_bytes()[:-5], b"\xff" * 100:
+    whole = good.read_bytes()
+    zeroed, retyped = whole[:-9000] + bytes(4096) + whole[-4904:], whole.replace(b"MAP", b"MOP")
+    for content in b"", whole[:-5], b"\xff" * 100, zeroed, retyped:
         bad.write_bytes(content)
         with pytest.raises(InputError):
             load_field(bad)
@@ -207,7 +211,7 @@ def test_a_damaged_file_is_an_error_and_never_a_crash(gappy, tmp_path):
         {"nside_grid": 48},
         {"nside_grid": 16384},
         {"features": 17},
-        {"levels": 9},
+        {"levels": 9, "nside_grid": 16},
         {"width": 0},
         {"holdout": 1.0},
         {"lr": -1},

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from fasthp.cli.parser import Parser
+from fasthp.cli.render import NO_GAPS
 from fasthp.errors import InputError
 
 
@@ -34,6 +35,8 @@ def _query(arguments: argparse.Namespace) -> None:
         raise InputError(f"the model is a series: give either --time, or {arguments.points} a column named time")
     if field.info.times is not None and time is None:
         time = points.time
+    if arguments.fill_gaps and not field.has_gaps:
+        print(NO_GAPS)
     values = field.sample(lon=points.lon, lat=points.lat, time=time, fill_gaps=arguments.fill_gaps)
     values = values.reshape(len(field.info.columns), len(points.lon))
     write_points(points, {c.name: row for c, row in zip(field.info.columns, values, strict=True)}, arguments.output)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from fasthp.io.source import MapInfo, Source
 
 
+NO_GAPS = "--fill-gaps: the model's input had no gaps; to fill a mask, fit with --mask"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser("render", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a model that `fasthp fit` wrote")
@@ -25,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--window", type=float, nargs=4, metavar=("LON0", "LON1", "LAT0", "LAT1"), help="only this box, in degrees")
     add("--time", nargs="+", metavar="T", help="dates, or numbers in the series' own unit (default: its steps)")
+    add("--pixels", choices=["points", "means"], help="centres, or means over pixels (default on a coarser grid)")
     add("--fill-gaps", action="store_true", help="predict where the input was missing or masked")
     add("--device", metavar="cpu|cuda[:N]", help="default: the GPU if there is one")
     parser.run(_render, argv)
@@ -45,6 +49,8 @@ def _render(arguments: argparse.Namespace) -> None:
 
     field = load_field(arguments.model, arguments.device)
     source = _rendering(field, like, arguments)
+    if arguments.fill_gaps and not field.has_gaps:
+        print(NO_GAPS)
     write_map(source, arguments.output, progress=True)
     size, steps = format_size(size_on_disk(arguments.output)), f", {source.info.steps} steps" * (source.info.steps > 1)
     print(f"wrote {arguments.output}: {source.info.grid}{steps}, {size} ({field.model.backend.name} back end)")
@@ -61,7 +67,7 @@ def _rendering(field: "Field", like: "MapInfo | None", arguments: argparse.Names
         if isinstance(like.grid, Scattered):
             raise InputError(f"{arguments.like} holds points and no grid: use `fasthp query`")
     grid = target_grid((like or field.info).grid, arguments.nside, None, arguments.shape, arguments.window)
-    source = field.on(grid, _times(field, like, arguments), fill_gaps=arguments.fill_gaps)
+    source = field.on(grid, _times(field, like, arguments), fill_gaps=arguments.fill_gaps, pixels=arguments.pixels)
     if like is not None:
         source.info = on_axes_of(source.info, like)
     return source

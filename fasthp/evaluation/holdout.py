@@ -29,11 +29,11 @@ class Holdout:
             state *= _signed(factor)
         return state < int(self.share * 2**64) - 2**63
 
-    def keep(self, ids: Tensor, values: Tensor, *, hidden: bool) -> None:
-        """In the tiles `ids`, blank all `values` [columns, tiles, size] but the hidden ones, or but the others."""
+    def keep(self, ids: Tensor, values: Tensor) -> None:
+        """In the tiles `ids`, blank the hidden ones of `values` [columns, tiles, size]."""
         size = values.shape[2]
         pixels = ids[:, None] * size + torch.arange(size, device=ids.device)
-        values.masked_fill_(self.hides(pixels) != hidden, math.nan)
+        values.masked_fill_(self.hides(pixels), math.nan)
 
 
 def _signed(bits: int) -> int:

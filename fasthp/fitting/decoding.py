@@ -77,7 +77,7 @@ class Aids(NamedTuple):
 class DecoderMethod(TrainingMethod[Decoder]):
     architecture: DecoderArchitecture
 
-    shareable = True
+    shareable, local = True, True
 
     @classmethod
     def designs(cls, source: Source, settings: Settings, budget: int | None) -> Designs:
@@ -111,8 +111,8 @@ class DecoderMethod(TrainingMethod[Decoder]):
         assert not isinstance(grid, Scattered)
         if pixels_a_cell(shape.levels, grid) > MOST_TAUGHT_PIXELS_A_CELL:
             return None
-        region = shape.levels.region if isinstance(shape.levels, HealpixLevels) else None
-        level = HealpixLevels((grid.nside,), region) if isinstance(grid, Healpix) else EquirectLevels.matching(grid)
+        regions = shape.levels.regions if isinstance(shape.levels, HealpixLevels) else ()
+        level = HealpixLevels((grid.nside,), regions) if isinstance(grid, Healpix) else EquirectLevels.matching(grid)
         return ExactMethod(
             InterpolantArchitecture(level=level, outputs=shape.outputs), self.settings, grid, self.device
         )
@@ -121,7 +121,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
         grid = Adam(GRID_RATE * DESCENT / LOSS_SCALE, 0.0, 0.9, DESCENT)
         network = Adam(self.settings.lr or NETWORK_RATE, 0.9, 0.99)
         batch_size = self.batch_size(pixels, self.largest_batch(1 << 17))
-        epochs = EPOCHS * (2 if pixels < SMALL_MAP else 1)
+        epochs = EPOCHS * (2 if self.grid.size < SMALL_MAP else 1)
         return Recipe(TILE, batch_size, grid, network, loss_scale=LOSS_SCALE, epochs=epochs)
 
     def step(self, fit: MapFit[Decoder], data: NormalisedFeed, recipe: Recipe, ranks: Ranks | None) -> "DecoderStep":
@@ -171,7 +171,8 @@ class DecoderMethod(TrainingMethod[Decoder]):
         cells = LevelFit(grid, 0, self.settings.deterministic, monitor.advance)
         for tiles in data.parts():
             cells.sweep(tiles, QUICK)
-        model.values.copy_(first_guess(grid.levels, grid.table.T, cells.known()).T)
+        for first, means, known in zip(model.values.T, grid.table.T, cells.known(), strict=True):
+            first.copy_(first_guess(grid.levels, means, known, monitor.advance) if known.any() else means)
 
     def smooth(self, fit: MapFit[Decoder], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         """A teacher has filled the gaps already."""
@@ -184,9 +185,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
         for tiles in data.parts():
             cells.weigh(tiles)
         if not (known := cells.known()).all():
-            fit.model.values.copy_(
-                fill_cells(grid.levels, fit.model.values.T.contiguous(), known, fit, priors, monitor).T
-            )
+            fit.model.values.copy_(fill_cells(grid.levels, fit.model.values.T, known, fit, priors, monitor).T)
 
     def round(self, fit: MapFit[Decoder], data: NormalisedFeed, precision: str, monitor: Monitor) -> None:
         """With few bits, round a share of the values at a time, and let a pass move the others to make up for it."""

@@ -21,13 +21,14 @@ from fasthp.fitting.methods import (
 )
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.settings import Settings, finest_level, pixels_are_means
+from fasthp.io.meaning import accumulations, stated_meanings
 from fasthp.io.source import Source
 from fasthp.models import PRECISIONS
 from fasthp.models.interpolant import Interpolant, InterpolantArchitecture
 from fasthp.ops.backend import backend_for
 from fasthp.ops.spline import Spline
-from fasthp.priors.gaps import choose_prior, first_guess
-from fasthp.priors.smoothness import Smoother
+from fasthp.priors.gaps import choose_prior
+from fasthp.priors.smoothness import Smoother, Taming
 from fasthp.priors.upsampling import Subdivision, between_points
 from fasthp.sphere.grids import Healpix
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels, count_cells, matches
@@ -39,12 +40,14 @@ FINDING_PARENTS = 160  # bytes for each fine cell of a batch, in float64 directi
 class ExactMethod(Method[Interpolant]):
     architecture: InterpolantArchitecture
 
-    shareable = True
+    shareable, local, exact = True, True, True
 
     @classmethod
     def designs(cls, source: Source, settings: Settings, budget: int | None) -> Designs:
         level, detail = _level_and_detail(source, settings)
-        return lambda _: InterpolantArchitecture(level=level, detail=detail, outputs=len(source.info.columns))
+        meanings = stated_meanings(source.info)
+        linear = tuple(accumulations(meanings))
+        return lambda _: InterpolantArchitecture(level=level, detail=detail, linear=linear, outputs=len(meanings))
 
     @classmethod
     def precisions(cls, settings: Settings) -> Sequence[str]:
@@ -70,7 +73,7 @@ class ExactMethod(Method[Interpolant]):
         if isinstance(self.grid, Healpix) and min(fit.survey.counts) == self.grid.size:
             return
         if not (known := self._known(fit, data, monitor)).all():
-            table.copy_(fill_cells(level, first_guess(level, table.T, known), known, fit, priors, monitor).T)
+            table.copy_(fill_cells(level, table.T, known, fit, priors, monitor).T)
 
     def upsample(self, fit: MapFit[Interpolant], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model, coarse, fine = fit.model, self.architecture.level, self.architecture.detail
@@ -87,13 +90,18 @@ class ExactMethod(Method[Interpolant]):
         subdivision = Subdivision(coarse, fine, self.device, monitor.advance) if means else None
         for output, (column, start) in enumerate(zip(model.cell_values(), model.cell_values(fine), strict=True)):
             chosen, floor = priors[output], fit.survey.floors[output]
+            taming = Taming.of(column, known[output]) if known[output].any() else None
+            tamed = column if taming is None else taming.apply(column)
             if "upsampling" not in chosen:
-                chosen["upsampling"] = choose_prior(smoother, column, known[output], noisy=False)
+                chosen["upsampling"] = choose_prior(smoother, tamed, known[output], noisy=False)
             if subdivision is not None:
-                table[:, output] = subdivision.solve(start, column, chosen["upsampling"], floor)
+                table[:, output] = subdivision.solve(start, column, chosen["upsampling"], floor, taming)
             else:
                 assert isinstance(coarse, EquirectLevels) and isinstance(fine, EquirectLevels)
-                table[:, output] = between_points(coarse, fine, column, chosen["upsampling"]).clamp_(min=floor)
+                values = between_points(coarse, fine, tamed, chosen["upsampling"])
+                table[:, output] = (values if taming is None else taming.undo(values.clamp_(*tamed.aminmax()))).clamp_(
+                    min=floor
+                )
 
     def _known(self, fit: MapFit[Interpolant], data: NormalisedFeed, monitor: Monitor) -> Tensor:
         cells = LevelFit(fit.model.grids["grid"], 0, self.settings.deterministic, monitor.advance)

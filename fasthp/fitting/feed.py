@@ -161,10 +161,10 @@ class Feed:
 
 
 class NormalisedFeed:
-    """A feed's windows as a model sees them: normalised, and with only the pixels to train on, or the `hidden` ones."""
+    """A feed's windows as a model sees them: normalised, and with only the pixels to train on."""
 
-    def __init__(self, feed: Feed, normalisation: Normalisation, holdout: Holdout, *, hidden: bool = False) -> None:
-        self.feed, self.normalisation, self.holdout, self._hidden = feed, normalisation, holdout, hidden
+    def __init__(self, feed: Feed, normalisation: Normalisation, holdout: Holdout) -> None:
+        self.feed, self.normalisation, self.holdout = feed, normalisation, holdout
         self._prepared: deque[Slots] = deque(maxlen=2)  # the feed gives a new one each time that it loads a window
         self.next_round = 0  # the index of the window that begins it
 
@@ -174,7 +174,7 @@ class NormalisedFeed:
             self._prepared.append(slots)
             for piece in self.feed.store.part(*slots).pieces():
                 if self.holdout.share:
-                    self.holdout.keep(piece.ids, piece.values, hidden=self._hidden)
+                    self.holdout.keep(piece.ids, piece.values)
                 self.normalisation.apply(piece.values)
         if self.feed.windows > 1:
             self.next_round = (index // self.feed.windows + 1) * self.feed.windows

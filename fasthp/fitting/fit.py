@@ -1,5 +1,6 @@
 """A whole fit, from a map or a series to a field with its scores."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -19,7 +20,7 @@ from fasthp.fitting.observers import Checkpoint, Monitor, Observer, ProgressDisp
 from fasthp.fitting.plan import make_plan
 from fasthp.fitting.ranks import Ranks, Share
 from fasthp.fitting.recipe import Position
-from fasthp.fitting.results import make_field, score_map, summarise
+from fasthp.fitting.results import finish_field, make_field
 from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
 from fasthp.fitting.survey import survey_map
@@ -124,12 +125,6 @@ class Fit:
             if plan.precision != "float32":
                 self._stage("rounding", monitor, method.round, fit, data, plan.precision)
             fit.aids = None
-            with monitor.stage("scoring", step, feed.pixels * (1 + bool(data.holdout.share))):
-                fit.trained = score_map(plan, fit, data, monitor.advance)
-                if data.holdout.share:
-                    with self._feed(source, plan.pass_windows) as again:
-                        hidden = NormalisedFeed(again, data.normalisation, data.holdout, hidden=True)
-                        fit.hidden = score_map(plan, fit, hidden, monitor.advance)
 
     def _finish(self, monitor: Monitor) -> Field:
         plan, fits = self.plan, self._fits
@@ -139,9 +134,8 @@ class Fit:
             with monitor.stage("motion", plan.models):
                 follow_motion(field.contents.predictor, monitor.advance)
             fits[-1].seconds += time.perf_counter() - began
-        with monitor.stage("scoring", plan.models):
-            field.summary = summarise(plan, fits, field, monitor.advance)
-        return field
+        with monitor.stage("scoring", plan.models, plan.source.info.steps * len(plan.source.tiles) * TILE):
+            return finish_field(plan, fits, field, monitor.advance)
 
     def snapshot(self) -> Field:
         """Return a copy of the field as it stands. Of a series, it has the steps that were begun, and no motion."""
@@ -167,9 +161,11 @@ class Fit:
             fit.seconds += time.perf_counter() - self._stage_began
 
     def _survey(self, feed: Feed, step: int, monitor: Monitor) -> tuple[MapFit, Tiles]:
-        plan, began = self.plan, time.perf_counter()
-        survey, overview = survey_map(feed, plan.holdout(step), plan.method.overview_factor, monitor.advance)
-        model = plan.method.architecture.build(plan.method.device).randomise(plan.given.seed)
+        plan, method, began = self.plan, self.plan.method, time.perf_counter()
+        survey, overview = survey_map(
+            feed, plan.holdout(step), method.overview_factor, method.normalisation, monitor.advance
+        )
+        model = method.architecture.build(method.device).randomise(plan.given.seed)
         fit = MapFit(model, survey, time.perf_counter() - began)
         self._restore(fit, step)
         self._fits.append(fit)
@@ -196,6 +192,8 @@ class Fit:
                 tensor.copy_(self._saved.pop(name))
             with suppress(Stopped):  # the later stages make the field usable
                 self._trainer.run(monitor)
+        if not all(map(math.isfinite, fit.position.errors)):
+            raise InputError("the fit diverged: lower --lr")
         if self._ranks is not None:
             fit.model.table.copy_(self._ranks.gathered(fit.model.table))
         self._trainer = self._ranks = None

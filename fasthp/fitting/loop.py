@@ -12,7 +12,6 @@ from fasthp.fitting.observers import Monitor
 from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.settings import Settings
 from fasthp.fitting.step import Step
-from fasthp.fitting.survey import squared_errors
 
 SLOWDOWN = 0.3  # of the rates, each time the error stops falling
 PROGRESS = 0.005  # a pass that lowers the error by less than this share has stalled
@@ -139,7 +138,14 @@ class Trainer:
         return self._error([spread])
 
     def _error(self, parts: Iterable[Tiles]) -> float:
-        total, count = self._summed(squared_errors(self._step.model, parts).sum(1)).tolist()
+        """Return the model's error on these pixels, weighted by their areas."""
+        model, sums = self._step.model, self._round_errors.new_zeros(2)
+        for pixels, time, values in (batch for tiles in parts for batch in tiles.batches(model.batch_size)):
+            areas = pixels.areas()
+            weights = (values == values) * (1.0 if areas is None else areas)
+            squares = model.predict(pixels, time).sub_(values).nan_to_num_(0.0).square_()
+            sums += torch.stack([squares.mul_(weights).sum(), weights.sum()])
+        total, count = self._summed(sums).tolist()
         return max(math.sqrt(total / max(count, 1)), SMALLEST_START_ERROR)
 
     def _end_round(self) -> None:

@@ -15,18 +15,18 @@ from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.recipe import Position, Recipe
 from fasthp.fitting.settings import Settings, finest_level
 from fasthp.fitting.step import PyramidStep, Sampler, Step
-from fasthp.fitting.survey import Advance, Survey
+from fasthp.fitting.survey import Advance, Statistics, Survey
 from fasthp.io.source import Source
 from fasthp.kernels.operands import FIXED_POINT_UNIT, MAX_FEATURES, Adam, Samples
 from fasthp.models import PRECISIONS
-from fasthp.models.model import Architecture, Model, time_waves_for
+from fasthp.models.model import Architecture, Model, Normalisation, time_waves_for
 from fasthp.models.pyramid import PyramidArchitecture, PyramidModel, TableModel
 from fasthp.ops.backend import large_zeros
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.priors.gaps import fill_gaps
-from fasthp.priors.smoothness import Prior, Smoother
+from fasthp.priors.gaps import fill_level
+from fasthp.priors.smoothness import Prior
 from fasthp.sphere.grids import TILE, Grid, Healpix
-from fasthp.sphere.levels import EquirectLevels, Levels, keep_finest, one_level_of, pyramid_above
+from fasthp.sphere.levels import FINEST, EquirectLevels, Levels, keep_finest, one_level_of, pyramid_above
 
 STEPS_A_PASS = 48  # at least, so that the network of a small map has steps to learn in
 SMALLEST_BATCH = 256
@@ -57,8 +57,6 @@ class MapFit(Generic[Built]):
     finished: list[str] = field(default_factory=list)  # stages
     seconds: float = 0.0  # in those
     aids: Any = None  # what its method needs beside the model, until that is finished
-    trained: Tensor | None = None  # the errors, as `squared_errors` gives them
-    hidden: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,8 @@ class Method(ABC, Generic[Built]):
     device: torch.device
 
     shareable: ClassVar[bool] = False  # among ranks
+    local: ClassVar[bool] = False  # whether it treats values of any size alike, so that they need not be centred
+    exact: ClassVar[bool] = False  # whether in float32 it gives back its pixels
 
     @classmethod
     @abstractmethod
@@ -83,6 +83,12 @@ class Method(ABC, Generic[Built]):
     @abstractmethod
     def working_bytes(self, pixels: int) -> int:
         """Return the most that any of its stages holds on the device, the model included and the map not."""
+
+    def normalisation(self, columns: Sequence[Statistics]) -> Normalisation:
+        """In float32, taking a bright map's mean from its faint pixels would erase them."""
+        means = (column.offset if self.local else column.mean for column in columns)
+        scales = (column.binary_scale if self.exact else column.deviation for column in columns)
+        return Normalisation(tuple(means), tuple(scales))
 
     @property
     def overview_factor(self) -> int:
@@ -259,12 +265,13 @@ class LevelFit:
 def fill_cells(
     level: Levels, values: Tensor, known: Tensor, fit: MapFit, priors: ChosenPriors, monitor: Monitor
 ) -> Tensor:
-    """Return `values` [outputs, cells] with the smoothest choice, from these, for the cells that are not `known`."""
+    """Return `values` [outputs, cells] with the smoothest choice for the cells that are not `known`."""
     monitor.advance(note="solving for the cells between the data")
-    smoother, filled = Smoother(level.rings[-1], values.device, monitor.advance), values.clone()
+    filled = values.clone(memory_format=torch.contiguous_format)
     for column, has_data, floor, chosen in zip(filled, known, fit.survey.floors, priors, strict=True):
         if has_data.any() and not has_data.all():
-            column.copy_(column.where(has_data, fill_gaps(smoother, column, has_data, chosen).clamp_(min=floor)))
+            smoothest = fill_level(level.only(FINEST), column, has_data, chosen, monitor.advance)
+            column.copy_(column.where(has_data, smoothest.clamp_(min=floor)))
     return filled
 
 

@@ -5,9 +5,11 @@ import os
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -21,11 +23,13 @@ from fasthp.fitting.feed import BLOCKS_A_READ
 from fasthp.fitting.methods import FLOAT, LearnedMethod, Method
 from fasthp.fitting.networks import CoordinateMethod
 from fasthp.fitting.settings import GRID_MODELS, Settings, finest_level, output_grid, pixels_a_cell, pixels_are_means
+from fasthp.fitting.verbatim import keep_classes, keep_zeros
 from fasthp.io.files import format_size
+from fasthp.io.meaning import Meaning, stated_meanings
 from fasthp.io.source import BLOCK_TILES, MapInfo, Source, Stacked, require_values
 from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
-from fasthp.models.coverage import count_run_ends
-from fasthp.models.file import bytes_beside_tensors
+from fasthp.models.coverage import Verbatim, count_run_ends
+from fasthp.models.file import bytes_beside_tensors, verbatim_bytes
 from fasthp.models.pairs import Pair, embedded, usable_pairs
 from fasthp.ops.backend import backend_for, resolve_device
 from fasthp.priors.motion import motion_level
@@ -40,6 +44,9 @@ MOST_THREADS = 8  # more only wait for the interpreter
 RUNTIME = 300_000_000  # bytes: compilers, libraries loaded later, and what the allocator holds back
 READING = 20_000_000  # the buffer of a thread that reads a file
 SURVEYING = 48  # for each value of a piece
+SCORING, SCORED_PIXELS = 96, 1 << 21  # for each value, and the most pixels at a time
+GLANCES, GLANCED_TILES = 32, 16  # pieces of a map from which its kind of value is judged
+MANY_ZEROS = 0.02  # of the values; fewer are not worth their bytes in a model that is not exact anyway
 
 
 class Design(NamedTuple):
@@ -67,10 +74,11 @@ class Plan:
     source: Source
     outputs: Source  # the same, with each pair as a vector in space
     pairs: Sequence[Pair]
-    spans: Mapping[int, float]  # of the values of each member of a pair
+    meanings: Sequence[Meaning]  # as far as they are known before the survey
+    verbatim: Mapping[int, Verbatim]  # by column
     info: MapInfo  # the field's
     windows: int  # while training; 1 keeps the map on the device
-    pass_windows: int  # of a pass that only reads the map, such as scoring on held-out pixels
+    pass_windows: int  # of a pass that only reads the map, such as scoring
     threads: int
     rank: int
     ranks: int
@@ -84,7 +92,12 @@ class Plan:
         return _map_of(self.outputs, self.models, step)
 
     def holdout(self, step: int) -> Holdout:
-        return Holdout(self.given.holdout, self.given.seed, step * tile_count(self.source.info.npix) * TILE)
+        return _holdout(self.given, self.source.info, step)
+
+    @property
+    def lossless(self) -> bool:
+        """Whether the field gives back every pixel that it is fitted to."""
+        return _is_lossless(self.method, self.precision)
 
 
 def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_windows: int = 1) -> Plan:
@@ -94,11 +107,14 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     """
     settings, device = given.resolved(source.info.grid), resolve_device(given.device)
     require_values(source)
-    pairs, spans = usable_pairs(source) if len(source.info.columns) > 1 else ([], {})
+    meanings, with_zeros = _first_look(source, settings)
+    pairs = usable_pairs(source, meanings) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     outputs = embedded(source, pairs) if pairs else source
     design = choose_design(outputs, settings, device)
+    verbatim = _verbatim(source, design, meanings, with_zeros)
     if settings.max_size is not None:
-        design = choose_design(outputs, settings, device, _budget(source, design, parse_size(settings.max_size)))
+        design = choose_design(outputs, settings, device, _budget(source, design, verbatim))
+        verbatim |= _verbatim(source, design, meanings, []) if isinstance(source.info.grid, Scattered) else {}
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
     if ranks > 1 and not (design.method.shareable and source.info.steps == 1):
         raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
@@ -111,7 +127,9 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
         dist.all_reduce(most, dist.ReduceOp.MAX)
         windows, pass_windows = most.tolist()
     info = _field_info(source, design)
-    return Plan(given, *design, source, outputs, pairs, spans, info, windows, pass_windows, threads, rank, ranks)
+    return Plan(
+        given, *design, source, outputs, pairs, meanings, verbatim, info, windows, pass_windows, threads, rank, ranks
+    )
 
 
 def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
@@ -175,8 +193,62 @@ def _field_info(source: Source, design: Design) -> MapInfo:
     return replace(info, grid=output_grid(info.grid, levels))
 
 
-def _budget(source: Source, largest: Design, size: int) -> int:
-    """Return what a file of this size leaves for the tensors."""
+def _holdout(settings: Settings, info: MapInfo, step: int) -> Holdout:
+    return Holdout(settings.holdout, settings.seed, step * tile_count(info.npix) * TILE)
+
+
+def _is_lossless(method: Method, precision: str) -> bool:
+    return method.exact and precision == "float32" and method.settings.max_size is None
+
+
+def _first_look(source: Source, settings: Settings) -> tuple[list[Meaning], list[int]]:
+    """From a few blocks, return each column's meaning as far as the plan needs it, and the columns with many zeros."""
+    blocks = source.blocks()
+    places = np.unique(np.linspace(0, source.info.steps * len(blocks) - 1, GLANCES).round().astype(int)).tolist()
+    glances = []
+    for step, block in (divmod(place, len(blocks)) for place in places):
+        start, stop = blocks[block]
+        length = stop - start if len(places) < GLANCES else GLANCED_TILES
+        glances.append(source.at(step).read(start, min(start + length, stop)))
+    meanings, with_zeros = stated_meanings(source.info, extensive=settings.extensive), []
+    for column, values in enumerate(np.concatenate(glances, 1)):
+        values, meaning = values[~np.isnan(values)], meanings[column]
+        if meaning.kind == "angle":
+            meanings[column] = meaning.seen(-meaning.turn / 2 if (values < 0).any() else 0.0, 0.0)
+        elif meaning.kind == "continuous" and np.isin(values, (0, 1)).all() and _is_binary(source, column):
+            meanings[column] = meaning.seen(0.0, 1.0, binary=True)
+        if (values == 0).sum() > MANY_ZEROS * len(values):
+            with_zeros.append(column)
+    return meanings, with_zeros
+
+
+def _is_binary(source: Source, column: int) -> bool:
+    seen: set[float] = set()
+    for values in (step.read(*block)[column] for step in source.steps() for block in step.blocks()):
+        if not (np.isin(values, (0, 1)) | np.isnan(values)).all():
+            return False
+        seen |= {value for value in (0, 1) if (values == value).any()}
+    return len(seen) == 2
+
+
+def _verbatim(
+    source: Source, design: Design, meanings: Sequence[Meaning], with_zeros: list[int]
+) -> dict[int, Verbatim]:
+    settings, info = design.method.settings, _field_info(source, design)
+    holdouts = partial(_holdout, settings, source.info)
+    classes = [column for column, meaning in enumerate(meanings) if meaning.kind == "class"]
+    verbatim = {column: keep_classes(source, column, holdouts, info.grid) for column in classes}
+    if not (_is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
+        zeros = {column: keep_zeros(source, column, holdouts) for column in with_zeros if column not in classes}
+        # The rest of a field must not give way to its zeros altogether.
+        if settings.max_size is None or verbatim_bytes(zeros.values(), info) < parse_size(settings.max_size) / 2:
+            verbatim |= zeros
+    return {column: kept for column, kept in verbatim.items() if len(kept.values)}
+
+
+def _budget(source: Source, largest: Design, verbatim: Mapping[int, Verbatim]) -> int:
+    """Return what --max-size leaves for the model's own tensors."""
+    size = parse_size(largest.method.settings.max_size or 0) - verbatim_bytes(verbatim.values(), source.info)
     info = _field_info(source, largest)
     run_ends = (
         sum(map(count_run_ends, source.steps()))
@@ -199,7 +271,7 @@ def _plan_windows(source: Source, design: Design, threads: int, ranks: int) -> t
     gpu_free = 0.9 * _free_gpu_memory(device) if on_gpu else 0  # first, because starting CUDA takes host memory
     in_use = psutil.Process().memory_info().rss
     host_free = (_free_memory() if settings.max_memory is None else parse_size(settings.max_memory) - in_use) - on_host
-    feeds = 2 if ranks > 1 or settings.holdout else 1  # its share, or the hidden pixels, beside the whole map
+    feeds = min(ranks, 2)  # a rank reads its share beside the whole map
     free = ((gpu_free if on_gpu else host_free) - on_device) / feeds
     share = -(-pixels // ranks)
     least = pixel * min(share, 2 * FEWEST_WINDOW_BLOCKS * BLOCK)
@@ -221,7 +293,8 @@ def _device_bytes(design: Design, pixels: int) -> int:
     method = design.method
     shape, device = method.architecture, method.device
     surveying = SURVEYING * min(shape.outputs * pixels, backend_for(device).batch_size)
-    scoring = shape.bytes_a_point * min(pixels, shape.batch_size(device))
+    batch = min(pixels, shape.batch_size(device))
+    scoring = shape.bytes_a_point * batch + SCORING * shape.outputs * min(batch, SCORED_PIXELS)
     other_steps = 2 * (design.models - 1) * FLOAT * shape.parameters  # with their motion
     working = method.working_bytes(pixels)
     return other_steps + max(working + surveying, FLOAT * shape.parameters + scoring)

@@ -1,7 +1,8 @@
 """What a fit gives: the field, what its file says of the fit, and the summary."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,34 +13,35 @@ from torch import Tensor
 from fasthp.errors import InputError
 from fasthp.evaluation.holdout import neighbour_mean_errors
 from fasthp.field import Field
-from fasthp.fitting.feed import NormalisedFeed
+from fasthp.fitting.feed import Feed
 from fasthp.fitting.methods import MapFit
-from fasthp.fitting.plan import Design, Plan
+from fasthp.fitting.plan import SCORED_PIXELS, Design, Plan
 from fasthp.fitting.series import join_steps
-from fasthp.fitting.survey import Advance, squared_errors
-from fasthp.models.coverage import Coverage
-from fasthp.models.file import Contents
+from fasthp.fitting.survey import Advance
+from fasthp.io.meaning import Meaning, accumulations
+from fasthp.models.coverage import Coverage, Verbatim
+from fasthp.models.file import Contents, verbatim_bytes
 from fasthp.models.model import Normalisation
-from fasthp.models.pairs import project
 from fasthp.models.predictor import Keyframe, Predictor
-from fasthp.ops.backend import describe_device
+from fasthp.ops.backend import add_at, describe_device
 from fasthp.ops.geometry import Pixels, directions
-from fasthp.priors.smoothness import Tick
-from fasthp.sphere.grids import Scattered
+from fasthp.sphere.grids import TILE, Healpix, LatLon, Scattered
 from fasthp.sphere.levels import HealpixLevels
-from fasthp.summary import FieldScore, Summary, psnr
+from fasthp.sphere.pixels import containing
+from fasthp.summary import FieldScore, Summary, WorstRegion, psnr
 
 CURVE_POINTS = 50  # of the training curve, in the model file
-
-Totals = tuple[Sequence[float], np.ndarray]  # each column's unit, and [2, columns] as `squared_errors` gives
+TOLERANCE = 5e-6  # of a value; a lossless field keeps a pixel as it is if its model misses it by more
+REGION_NSIDE = 4  # pixels of about 15 degrees
+FEWEST_REGION_PIXELS = 16
 
 
 def make_field(plan: Plan, fits: Sequence[MapFit]) -> Field:
     """Return the field of the steps that have been begun. It shares their models."""
-    info, times = plan.info, plan.info.times
+    info, times, meanings = plan.info, plan.info.times, _meanings(plan, fits)
     if times is not None and plan.models > 1:
         info = replace(info, times=replace(times, values=times.values[: len(fits)]))
-        predictor = join_steps(fits, times.values, plan.pairs)
+        predictor = replace(join_steps(fits, times.values, plan.pairs), still=accumulations(meanings))
     else:
         span = (times.values[0], times.values[-1]) if times and info.steps > 1 else ()
         predictor = Predictor([Keyframe(fits[0].model, fits[0].survey.normalisation)], span, pairs=plan.pairs)
@@ -47,42 +49,183 @@ def make_field(plan: Plan, fits: Sequence[MapFit]) -> Field:
     record = _record(plan, fits, coverages)
     if isinstance(plan.source.info.grid, Scattered):  # points come back on a grid that has no gaps
         coverages = [Coverage.whole(info.without_times())] * info.steps
-    return Field(Contents(info, predictor, coverages, plan.precision, record))
+    return Field(Contents(info, predictor, coverages, plan.precision, record, meanings, plan.verbatim))
 
 
-def score_map(plan: Plan, fit: MapFit, data: NormalisedFeed, advance: Advance) -> Tensor:
-    """Return `squared_errors` for the map's own columns, in the units that `_units` gives."""
-    if not plan.pairs:
-        return squared_errors(fit.model, data.parts(), advance)
-    scales = fit.survey.normalisation.scales, _units(plan, fit)
-    own, common = (torch.tensor(row, dtype=torch.float64, device=fit.model.device)[:, None] for row in scales)
+def finish_field(plan: Plan, fits: Sequence[MapFit], field: Field, advance: Advance) -> Field:
+    """Return the field with its summary, and if it is lossless, with the pixels that its model misses."""
+    tally, info = _Tally(plan, fits), plan.source.info
+    for step, moment in enumerate(info.times.values if info.times else [None]):
+        with Feed(plan.source.at(step), field.device, windows=plan.pass_windows, threads=plan.threads, seed=0) as feed:
+            for index in range(feed.windows):
+                tiles = feed.store.part(*feed.window(index, prefetch=index + 1 < feed.windows))
+                for piece in tiles.pieces(min(field.model.batch_size, SCORED_PIXELS)):
+                    pixels = Pixels(info.grid, piece.ids, TILE)
+                    tally.add(step, pixels, piece.values.flatten(1), field.at(pixels, moment, True))
+                    advance(pixels.size)
+        tally.end_step(step)
+    missed = {column: Verbatim.joined(parts) for column, parts in tally.missed.items()}
+    field = Field(replace(field.contents, verbatim={**field.contents.verbatim, **missed}))
+    field.summary = _summary(plan, fits, field, tally.scores(_coverages(plan, fits)))
+    return field
 
-    def to_columns(errors: Tensor, pixels: Pixels) -> Tensor:
-        return project(plan.pairs, errors * own, directions(pixels)) / common.where(common > 0, 1.0)
 
-    return squared_errors(fit.model, data.parts(), advance, to_columns)
+class _Tally:
+    """A field's errors against its input, in a unit for each column, whose own squares might overflow."""
+
+    def __init__(self, plan: Plan, fits: Sequence[MapFit]) -> None:
+        self._plan, self._fits, self._info = plan, fits, plan.source.info
+        count, device = len(self._info.columns), plan.method.device
+        self._scales = [max(fit.survey.columns[place].deviation for fit in fits) or 1.0 for place in range(count)]
+        offsets = [fits[0].survey.columns[place].offset for place in range(count)]
+        self._units, self._offsets = torch.tensor([self._scales, offsets], dtype=torch.float64, device=device)[
+            :, :, None
+        ]
+        # Area times squared error, and area: of the trained pixels, the hidden ones, and those by the neighbour mean.
+        self._sums = self._units.new_zeros((3, 2, count))
+        self._regions = self._units.new_zeros((12 * REGION_NSIDE**2, 4, count))  # pixels, values, squares, errors
+        self._worst: list[tuple[float, int]] = [(0.0, 0)] * count
+        self._extremes = self._units.new_full((2, count), -math.inf)  # the negative of the lowest, and the highest
+        self.missed: dict[int, list[Verbatim]] = defaultdict(list)
+
+    def add(self, step: int, pixels: Pixels, truth: Tensor, found: Tensor) -> None:
+        holdout, valid, errors = self._plan.holdout(step), truth == truth, found.double() - truth
+        extremes = torch.stack([(-truth).nan_to_num(-math.inf).amax(1), truth.nan_to_num(-math.inf).amax(1)])
+        self._extremes = torch.maximum(self._extremes, extremes)
+        hidden = valid & holdout.hides(pixels.numbers()) if holdout.share else None
+        trained = valid if hidden is None else valid & ~hidden
+        if self._plan.lossless:
+            errors.masked_fill_(self._note_misses(step, pixels, truth, errors, trained), 0.0)
+        for row, meaning in zip(errors, self._plan.meanings, strict=True):
+            if meaning.kind == "angle":
+                row.copy_((row + meaning.turn / 2).remainder(meaning.turn) - meaning.turn / 2)
+        squares, areas = errors.div_(self._units).square_(), pixels.areas()
+        for sums, counted in zip(self._sums, [trained] if hidden is None else [trained, hidden], strict=False):
+            weights = counted if areas is None else counted * areas
+            sums += torch.stack([(squares * weights).where(counted, 0.0).sum(1), weights.sum(1, dtype=torch.float64)])
+        if not self._plan.lossless:
+            self._add_regions(
+                pixels,
+                ((truth - self._offsets) / self._units).where(trained, 0.0),
+                squares.where(trained, 0.0),
+                trained,
+            )
+
+    def _note_misses(self, step: int, pixels: Pixels, truth: Tensor, errors: Tensor, trained: Tensor) -> Tensor:
+        """Such as a pole's row that varies, or values over more decades than float32 has. Whole numbers are exact."""
+        sizes = truth.abs()
+        for first, second, _ in self._plan.pairs:
+            sizes[first] = sizes[second] = torch.maximum(sizes[first], sizes[second]).clamp(
+                min=self._plan.meanings[first].turn
+            )
+        for row, column in zip(sizes, self._info.columns, strict=True):
+            row *= TOLERANCE * (np.dtype(column.dtype).kind == "f")
+        missed = (errors.abs() > sizes.where(truth != 0, 0.0)) & trained
+        columns, places = missed.nonzero().T
+        if len(places):
+            numbers, values = (
+                (step * self._info.npix + pixels.numbers()[places]).cpu().numpy(),
+                truth[columns, places].cpu().numpy(),
+            )
+            for column in np.unique(which := columns.cpu().numpy()).tolist():
+                self.missed[column].append(
+                    Verbatim.of(numbers[which == column], values[which == column], everywhere=False)
+                )
+        return missed
+
+    def _add_regions(self, pixels: Pixels, values: Tensor, squares: Tensor, counted: Tensor) -> None:
+        """Neighbours in storage order go to a region together, where they span a small part of one."""
+        grid, group = pixels.grid, 1
+        if isinstance(grid, LatLon) or (isinstance(grid, Healpix) and grid.stored_nest):
+            most = (
+                (grid.nside // REGION_NSIDE) ** 2
+                if isinstance(grid, Healpix)
+                else int(min(2 / grid.step, grid.count / 32))
+            )
+            group = min(1 << max(most.bit_length() - 1, 0), TILE)
+        parts = (
+            part.unflatten(1, (-1, group)).sum(2, dtype=torch.float64)
+            for part in (counted, values, values.square(), squares)
+        )
+        firsts = directions(pixels._replace(tiles=pixels.numbers()[::group], tile_size=1))
+        add_at(self._regions, containing(Healpix(REGION_NSIDE), *firsts), torch.stack(list(parts)).permute(2, 0, 1))
+
+    def end_step(self, step: int) -> None:
+        plan, survey = self._plan, self._fits[min(step, len(self._fits) - 1)].survey
+        if plan.given.holdout:
+            means = tuple(column.mean for column in survey.columns[: len(self._scales)])
+            units = Normalisation(means, tuple(self._scales))
+            errors = neighbour_mean_errors(plan.source.at(step), plan.holdout(step), units, plan.threads)
+            self._sums[2] += torch.from_numpy(errors).to(self._sums.device)
+        pixels, values, squares, errors = self._regions.cpu().numpy().transpose(1, 2, 0)
+        with np.errstate(all="ignore"):
+            spreads = squares - values**2 / pixels
+            shares = np.sqrt(
+                np.where((pixels >= FEWEST_REGION_PIXELS) & (spreads > 1e-12 * squares), errors / spreads, 0)
+            )
+        self._worst = [
+            max(worst, (float(row.max()), int(row.argmax()))) for worst, row in zip(self._worst, shares, strict=True)
+        ]
+        self._regions.zero_()
+
+    def scores(self, coverages: Sequence[Coverage]) -> dict[str, FieldScore]:
+        sums, spans = self._sums.cpu().numpy(), self._extremes.sum(0).tolist()
+        if not np.isfinite(sums).all():
+            raise InputError("the fit diverged: lower --lr")
+        counts, scores = np.sum([coverage.counts for coverage in coverages], axis=0).tolist(), {}
+        for place, column in enumerate(self._info.columns):
+            rmses = [
+                self._scales[place] * math.sqrt(total / area) if area else None for total, area in sums[:, :, place]
+            ]
+            trained, *others = ((rmse, psnr(spans[place], rmse)) for rmse in rmses)
+            trained = (trained[0], None) if self._plan.lossless else trained
+            missing = self._info.steps * self._info.npix - counts[place]
+            figures: list[Any] = [*trained, *others[0], *others[1], _region(*self._worst[place])]
+            scores[column.name] = FieldScore(column.unit, counts[place], missing, *figures)
+        return scores
 
 
-def summarise(plan: Plan, fits: Sequence[MapFit], field: Field, tick: Tick) -> Summary:
+def _region(share: float, number: int) -> WorstRegion | None:
+    if not share:
+        return None
+    theta, phi = directions(Pixels(Healpix(REGION_NSIDE), torch.tensor([number]), 1))
+    return WorstRegion(share, round(math.degrees(phi), 1), round(90 - math.degrees(theta), 1))
+
+
+def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str, FieldScore]) -> Summary:
     shape = plan.method.architecture
     levels = shape.pyramids.get("detail") or shape.pyramids.get("grid")
     masks = sum(runs.nbytes for coverage in field.contents.coverages for runs in coverage.runs)
+    verbatim = verbatim_bytes(field.contents.verbatim.values(), field.info)
     return Summary(
         device=str(field.device),
         device_name=describe_device(field.device),
         backend=field.model.backend.name,
         encoding=shape.name,
         architecture=shape.lines(),
+        values=field.contents.value_lines(),
         nside_grid=levels.nsides[-1] if isinstance(levels, HealpixLevels) else None,
         parameters=field.parameters,
-        model_bytes=Design(plan.method, plan.precision, plan.models).stored_bytes + masks,
+        model_bytes=Design(plan.method, plan.precision, plan.models).stored_bytes + masks + verbatim,
         streamed=plan.windows > 1,
         samples=field.training["samples"],
         read_seconds=sum(fit.read_seconds for fit in fits),
         train_seconds=sum(fit.seconds for fit in fits),
         pass_errors=fits[0].position.errors,
-        fields=_scores(plan, fits, tick),
+        fields=scores,
     )
+
+
+def _meanings(plan: Plan, fits: Sequence[MapFit]) -> list[Meaning]:
+    """Add the range that the data show. Between scattered points, nothing tells of values beyond theirs."""
+    paired, meanings = {member for pair in plan.pairs for member in pair[:2]}, list(plan.meanings)
+    for place in set(range(len(meanings))) - paired:
+        low = min(fit.survey.columns[place].low for fit in fits)
+        high = max(fit.survey.columns[place].high for fit in fits)
+        meanings[place] = meanings[place].seen(low, high)
+        if isinstance(plan.source.info.grid, Scattered) and low <= high:
+            meanings[place] = replace(meanings[place], low=low, high=high)
+    return meanings
 
 
 def _coverages(plan: Plan, fits: Sequence[MapFit]) -> list[Coverage]:
@@ -103,42 +246,3 @@ def _record(plan: Plan, fits: Sequence[MapFit], coverages: Sequence[Coverage]) -
     if not plan.given.deterministic:
         record["train_seconds"] = float(f"{sum(fit.seconds for fit in fits):.4g}")
     return record
-
-
-def _units(plan: Plan, fit: MapFit) -> tuple[float, ...]:
-    """Return a unit for the errors of each of the map's columns. The members of a pair share one."""
-    scales, columns = list(fit.survey.normalisation.scales), len(plan.info.columns)
-    for z, (first, second, _) in enumerate(plan.pairs, columns):
-        scales[first] = scales[second] = max(scales[first], scales[second], scales[z])
-    return tuple(scales[:columns])
-
-
-def _scores(plan: Plan, fits: Sequence[MapFit], tick: Tick) -> dict[str, FieldScore]:
-    """Pool each field's errors over the steps, beside those of the neighbour mean."""
-    info = plan.source.info
-    trained = [(_units(plan, fit), fit.trained.cpu().numpy()) for fit in fits if fit.trained is not None]
-    hidden = [(_units(plan, fit), fit.hidden.cpu().numpy()) for fit in fits if fit.hidden is not None]
-    baseline = []
-    for step in range(info.steps if hidden else 0):
-        fit = fits[min(step, len(fits) - 1)]
-        units = Normalisation(fit.survey.normalisation.means[: len(info.columns)], _units(plan, fit))
-        errors = neighbour_mean_errors(plan.source.at(step), plan.holdout(step), units, plan.threads)
-        baseline.append((units.scales, errors))
-        tick()
-    counts = np.sum([coverage.counts for coverage in _coverages(plan, fits)], axis=0).tolist()
-    scores = {}
-    for place, (column, valid) in enumerate(zip(info.columns, counts, strict=True)):
-        span = max(fit.survey.highs[place] for fit in fits) - min(fit.survey.lows[place] for fit in fits)
-        rmses = [_pooled(totals, place) for totals in (trained, hidden, baseline)]
-        figures = [figure for rmse in rmses for figure in (rmse, psnr(plan.spans.get(place, span), rmse))]
-        scores[column.name] = FieldScore(column.unit, valid, info.steps * info.npix - valid, *figures)
-    return scores
-
-
-def _pooled(parts: Iterable[Totals], column: int) -> float | None:
-    """Return the RMSE in the column's own unit, whose square may overflow."""
-    figures = [(scales[column], *totals[:, column].tolist()) for scales, totals in parts]
-    if not np.isfinite(figures).all():
-        raise InputError("the fit diverged: lower --lr")
-    area = sum(own_area for _, _, own_area in figures)
-    return math.hypot(*(scale * math.sqrt(total / area) for scale, total, _ in figures)) if area else None

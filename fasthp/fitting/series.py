@@ -37,7 +37,7 @@ def follow_motion(predictor: Predictor, tick: Tick) -> None:
     scales, levels = common_scales(keyframes), keyframes[0].model.architecture.pyramids["grid"]
 
     def pattern(keyframe: Keyframe, levels: Levels) -> Tensor:
-        """Return its values about their mean, in the unit that all keyframes share."""
+        """Return its values, less their offset, in the unit that all keyframes share."""
         tick()
         values = keyframe.model.cell_values(levels)
         return values * values.new_tensor(np.divide(keyframe.normalisation.scales, scales))[:, None]
@@ -61,5 +61,9 @@ def _with_borrowed_means(fits: Sequence[MapFit], step: int) -> Normalisation:
         return own.normalisation
     by_distance = [fits[other].survey for other in sorted(range(len(fits)), key=lambda other: abs(other - step))]
     lenders = (next((other for other in by_distance if other.counts[place]), own) for place in range(len(own.counts)))
-    means = tuple(lender.normalisation.means[place] for place, lender in enumerate(lenders))
+    borrowed = (lender.columns[place].mean for place, lender in enumerate(lenders))
+    means = tuple(
+        mean if count else other
+        for mean, count, other in zip(own.normalisation.means, own.counts, borrowed, strict=True)
+    )
     return Normalisation(means, own.normalisation.scales)

@@ -60,6 +60,7 @@ REGIONAL_DEGREES = 90  # scattered points within so many, each way, get a grid o
 CELLS_A_POINT, FEWEST_POINT_CELLS, MOST_POINT_CELLS = 12, 1 << 14, 1 << 22
 POINTS_ROWS = 361  # of the grid on which a network that was fitted to points is rendered
 TILE_SIDE = 16
+APART = 4  # tiles between two bands of latitude that get a box each
 BOX_NSIDE = 2048  # whose rings bound a regional latitude-longitude map
 
 
@@ -73,6 +74,7 @@ class Settings:
     grid_rows: int | None = None
     upsample: int = 1
     pixels: str | None = None
+    extensive: bool = False
     levels: int | None = None
     growth: float | None = None
     features: int | None = None
@@ -161,8 +163,8 @@ def finest_level(source: Source, settings: Settings) -> Levels:
             require_integer("the grid's Nside", settings.nside_grid, 1, MAX_NSIDE)
             if not is_power_of_two(settings.nside_grid) and settings.nside_grid != nside * settings.upsample:
                 raise InputError(f"the grid's Nside must be a power of two, not {settings.nside_grid}")
-            return HealpixLevels((settings.nside_grid,), find_region(source))
-        level = HealpixLevels((min(nside, MAX_NSIDE),), find_region(source))
+            return HealpixLevels((settings.nside_grid,), find_regions(source))
+        level = HealpixLevels((min(nside, MAX_NSIDE),), find_regions(source))
     else:
         lattice = grid if isinstance(grid, LatLon) else _box(grid) if isinstance(grid, Scattered) else None
         rows = min(math.ceil(math.pi / spacing(grid)) + 1, MAX_SIDE // 2)
@@ -219,17 +221,21 @@ def _box(grid: Scattered) -> LatLon | None:
     return LatLon.cell_centred(rows, columns, (west, west + width, south, north))
 
 
-def find_region(source: Source) -> Region | None:
-    """Return a box around the map, or None if it is no partial map or the box would save little."""
+def find_regions(source: Source) -> tuple[Region, ...]:
+    """Return a box around each band of latitude that the map has pixels in, or none if they would save little."""
     grid = source.info.grid
     if isinstance(grid, LatLon) and not grid.period:
-        return _region(
-            BOX_NSIDE, grid.row_edges, np.append(grid.phi, grid.phi[[0, -1]] + np.radians([-1, 1]) * grid.step)
-        )
+        beyond = grid.phi[[0, -1]] + np.radians([-1, 1]) * grid.step
+        return (_region(BOX_NSIDE, grid.row_edges, np.append(grid.phi, beyond)),)
     if not (isinstance(grid, Healpix) and source.info.partial and grid.stored_nest):
-        return None
-    nside = grid.nside // TILE_SIDE  # at which a NESTED tile is one pixel
-    return _region(nside, *Healpix(nside).centres(source.tiles)) if 0 < len(source.tiles) < 6 * nside**2 else None
+        return ()
+    tiles = Healpix(grid.nside // TILE_SIDE)  # at which a NESTED tile is one pixel
+    if not 0 < len(source.tiles) < tiles.size // 2:
+        return ()
+    theta, phi = tiles.centres(source.tiles)
+    order = np.argsort(theta)
+    bands = np.split(order, 1 + np.flatnonzero(np.diff(theta[order]) > APART * tiles.spacing))
+    return tuple(_region(tiles.nside, theta[band], phi[band]) for band in bands)
 
 
 def longitude_span(phi: np.ndarray) -> tuple[float, float]:

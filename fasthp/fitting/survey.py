@@ -1,7 +1,7 @@
-"""Passes that measure a map on the device: all that must be known before a fit, and a model's errors."""
+"""One pass over a map, on the device, that learns all that must be known before a fit."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,54 +13,72 @@ from fasthp.errors import InputError
 from fasthp.evaluation.holdout import Holdout
 from fasthp.fitting.feed import Feed, Tiles
 from fasthp.models.coverage import Coverage, find_runs, join_runs
-from fasthp.models.model import Model, Normalisation
-from fasthp.ops.geometry import Pixels
+from fasthp.models.model import Normalisation
 from fasthp.sphere.grids import TILE, Healpix
 
 Advance = Callable[[int], None]  # hears of so many more pixels
-ToColumns = Callable[[Tensor, Pixels], Tensor]  # from the errors of a model's outputs to those of a map's columns
 
 
-@dataclass(frozen=True)
-class Survey:
-    coverage: Coverage  # of all valid pixels, as are the extremes and the checksum
-    lows: tuple[float, ...]
-    highs: tuple[float, ...]
-    checksum: int
-    counts: tuple[int, ...]  # of the pixels that are trained on, as is all that follows
-    normalisation: Normalisation
-    never_negative: tuple[bool, ...]
+class Statistics(NamedTuple):
+    """Of the pixels of one column that are trained on."""
+
+    pixels: int
+    low: float
+    high: float
+    mean: float
+    deviation: float
 
     @property
-    def floors(self) -> list[float]:
-        """Zero in normalised units for each column that is never negative, and no bound for the others."""
-        columns = zip(self.never_negative, self.normalisation.means, self.normalisation.scales, strict=True)
-        return [-mean / scale if bounded and scale else -math.inf for bounded, mean, scale in columns]
+    def offset(self) -> float:
+        """A number near the values that float32 takes from each without rounding, or else zero."""
+        narrow = 0 < self.high / 2 <= self.low or self.high <= self.low / 2 < 0
+        return self.low if narrow else 0.0
 
+    @property
+    def binary_scale(self) -> float:
+        """A power of two near the deviation."""
+        return self.deviation and 2.0 ** math.floor(math.log2(self.deviation))
 
-class _Statistics(NamedTuple):
-    """Of one column, in each piece of a map. All but the first two are of the pixels that are trained on."""
-
-    low: np.ndarray
-    high: np.ndarray
-    trained_low: np.ndarray
-    pixels: np.ndarray
-    mean: np.ndarray
-    deviation: np.ndarray
-
-    def combined(self) -> tuple[int, float, float]:
-        """Return the whole column's count, mean and standard deviation."""
-        count, mean, deviation = (part[self.pixels > 0] for part in (self.pixels, self.mean, self.deviation))
+    @staticmethod
+    def of_pieces(
+        low: np.ndarray, high: np.ndarray, count: np.ndarray, mean: np.ndarray, deviation: np.ndarray
+    ) -> "Statistics":
+        count, mean, deviation = (part[count > 0] for part in (count, mean, deviation))
         if not len(count):
-            return 0, 0.0, 0.0
+            return Statistics(0, math.inf, -math.inf, 0.0, 0.0)
         share = count / count.sum()
         centre = float(mean[0] + share @ (mean - mean[0]))
         spread = np.hypot(deviation, mean - centre)
         largest = float(spread.max())
-        return int(count.sum()), centre, largest * math.sqrt(share @ (spread / (largest or 1.0)) ** 2)
+        whole = largest * math.sqrt(share @ (spread / (largest or 1.0)) ** 2)
+        return Statistics(int(count.sum()), float(low.min()), float(high.max()), centre, whole)
 
 
-def survey_map(feed: Feed, holdout: Holdout, factor: int, advance: Advance) -> tuple[Survey, Tiles]:
+@dataclass(frozen=True)
+class Survey:
+    coverage: Coverage  # of all valid pixels, as is the checksum
+    checksum: int
+    columns: Sequence[Statistics]
+    normalisation: Normalisation
+
+    @property
+    def counts(self) -> list[int]:
+        return [column.pixels for column in self.columns]
+
+    @property
+    def floors(self) -> list[float]:
+        """Zero in normalised units for each column that is never negative, and no bound for the others."""
+        columns = zip(self.columns, self.normalisation.means, self.normalisation.scales, strict=True)
+        return [-mean / scale if column.low >= 0 and scale else -math.inf for column, mean, scale in columns]
+
+
+def survey_map(
+    feed: Feed,
+    holdout: Holdout,
+    factor: int,
+    normalise: Callable[[Sequence[Statistics]], Normalisation],
+    advance: Advance,
+) -> tuple[Survey, Tiles]:
     """Go through round -1. Return the survey, and the overview: the normalised means of groups of `factor` pixels."""
     store, info = feed.store, feed.info
     means = store.values.new_empty((len(store.values), len(feed.tile_ids), TILE // factor))
@@ -71,24 +89,19 @@ def survey_map(feed: Feed, holdout: Holdout, factor: int, advance: Advance) -> t
             for found, valid in zip(runs, piece.values == piece.values, strict=True):
                 found.append(find_runs(piece.ids, valid))
             checksum += _checksum(piece)
-            trained = extremes = _extremes(piece.values)
             if holdout.share:
-                holdout.keep(piece.ids, piece.values, hidden=False)
-                trained = _extremes(piece.values)
-            moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, trained, factor)
-            figures.append(torch.cat([extremes, trained[:1], moments]))
+                holdout.keep(piece.ids, piece.values)
+            extremes = _extremes(piece.values)
+            moments, means[:, torch.searchsorted(feed.tile_ids, piece.ids)] = _moments(piece.values, extremes, factor)
+            figures.append(torch.cat([extremes, moments]))
             advance(len(piece.ids) * TILE)
 
-    columns = [_Statistics(*column) for column in torch.stack(figures).permute(2, 1, 0).cpu().numpy()]
-    lows = tuple(float(column.low.min()) for column in columns)
-    highs = tuple(float(column.high.max()) for column in columns)
-    counts, centres, scales = zip(*(column.combined() for column in columns), strict=True)
-    for column, low, high, count in zip(info.columns, lows, highs, counts, strict=True):
-        if count and not math.isfinite(high - low):
+    with np.errstate(invalid="ignore"):
+        columns = [Statistics.of_pieces(*column) for column in torch.stack(figures).permute(2, 1, 0).cpu().numpy()]
+    for column, measured in zip(info.columns, columns, strict=True):
+        if measured.pixels and not math.isfinite(measured.high - measured.low):
             raise InputError(f"the values of {column.name} span more than float64 holds")
-    never_negative = tuple(bool(column.trained_low.min() >= 0) for column in columns)
-    coverage = Coverage(info, tuple(map(join_runs, runs)))
-    survey = Survey(coverage, lows, highs, int(checksum), counts, Normalisation(centres, scales), never_negative)
+    survey = Survey(Coverage(info, tuple(map(join_runs, runs))), int(checksum), columns, normalise(columns))
 
     grid = info.grid
     coarser = Healpix(max(grid.nside // math.isqrt(factor), 1)) if isinstance(grid, Healpix) else grid
@@ -96,25 +109,6 @@ def survey_map(feed: Feed, holdout: Holdout, factor: int, advance: Advance) -> t
     for piece in overview.pieces():
         survey.normalisation.apply(piece.values)
     return survey, overview
-
-
-def squared_errors(
-    model: Model, parts: Iterable[Tiles], advance: Advance = lambda _: None, to_columns: ToColumns | None = None
-) -> Tensor:
-    """Return [2, columns]: area times squared error, in normalised units, and area, summed over the valid pixels."""
-    totals = torch.zeros((2, model.outputs), dtype=torch.float64, device=model.device)
-    for tiles in parts:
-        for pixels, time, values in tiles.batches(model.batch_size):
-            errors = model.predict(pixels, time, detail=False).sub_(values)
-            if to_columns is not None:
-                errors = to_columns(errors, pixels)
-                totals = totals[:, : len(errors)]
-            valid, areas = (values == values)[: len(errors)], pixels.areas()
-            squares = errors.where(valid, 0.0).square_()
-            totals[0] += (squares if areas is None else squares.mul_(areas)).sum(1)
-            totals[1] += (valid if areas is None else valid * areas).sum(1)
-            advance(pixels.size)
-    return totals
 
 
 def _checksum(tiles: Tiles) -> Tensor:

@@ -5,6 +5,7 @@ Every command reads it here: first from what the file states, and then from what
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -98,3 +99,8 @@ def _stated(column: Column, attributes: dict[str, Any]) -> Meaning:
     if unit in ("%", "percent"):
         return Meaning(full=100.0)
     return Meaning(full=1.0) if unit in _FRACTION_UNITS or "fraction" in name else Meaning()
+
+
+def accumulations(meanings: Sequence[Meaning]) -> list[int]:
+    """Return their columns. Only blends with weights that are fixed and positive keep them from falling."""
+    return [place for place, meaning in enumerate(meanings) if meaning.kind == "accumulation"]

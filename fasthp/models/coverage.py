@@ -1,7 +1,8 @@
-"""Which pixels of the input had a value."""
+"""Runs of the input's pixels: those that had a value, and those whose value a field keeps as it is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fasthp.io.source import MapInfo, Source, all_tiles
 from fasthp.ops.geometry import Pixels, Points, directions, select
-from fasthp.sphere.grids import TILE, Healpix, LatLon, is_power_of_two, same_pixels, tile_count
+from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, is_power_of_two, same_pixels, tile_count
 from fasthp.sphere.pixels import containing
 
 
@@ -47,7 +48,7 @@ class Coverage:
     def complete(self) -> bool:
         """Whether there are values all over the sphere."""
         grid = self.info.grid
-        regional = isinstance(grid, LatLon) and not (grid.period and np.ptp(grid.row_edges) == np.pi)
+        regional = isinstance(grid, LatLon) and not grid.whole_sphere
         return not regional and all(count == self.info.npix for count in self.counts)
 
     @staticmethod
@@ -69,7 +70,7 @@ class Coverage:
 
     def at(self, points: Points) -> Tensor:
         """Return whether the pixel around each finite place had a value, [columns, n]."""
-        pixels = self._own_pixels(points).int()
+        pixels = own_pixels(self.info.grid, points).int()
         return torch.stack([torch.searchsorted(runs, pixels, right=True) % 2 == 1 for runs in self.runs])
 
     def tiles(self, nside: int) -> np.ndarray:
@@ -83,17 +84,18 @@ class Coverage:
         open_runs = np.bincount(starts, minlength=len(every) + 1) - np.bincount(stops, minlength=len(every) + 1)
         return every[np.cumsum(open_runs)[:-1] > 0]
 
-    def _own_pixels(self, points: Points) -> Tensor:
-        own = self.info.grid
-        assert isinstance(own, Healpix | LatLon)
-        if isinstance(points, Pixels) and isinstance(own, Healpix) and isinstance(points.grid, Healpix):
-            if points.nested == own.stored_nest and points.grid.nside == own.nside:
-                return points.numbers()
-            if points.nested and own.stored_nest and points.grid.nside > own.nside:
-                return points.numbers() // (points.grid.nside // own.nside) ** 2
-        elif isinstance(points, Pixels) and same_pixels(points.grid, own):
+
+def own_pixels(own: Grid, points: Points) -> Tensor:
+    """Return the pixels of the grid that hold the points, or -1."""
+    assert isinstance(own, Healpix | LatLon)
+    if isinstance(points, Pixels) and isinstance(own, Healpix) and isinstance(points.grid, Healpix):
+        if points.nested == own.stored_nest and points.grid.nside == own.nside:
             return points.numbers()
-        return containing(own, *(angle.detach() for angle in directions(points)))
+        if points.nested and own.stored_nest and points.grid.nside > own.nside:
+            return points.numbers() // (points.grid.nside // own.nside) ** 2
+    elif isinstance(points, Pixels) and same_pixels(points.grid, own):
+        return points.numbers()
+    return containing(own, *(angle.detach() for angle in directions(points)))
 
 
 def known_between(
@@ -127,3 +129,32 @@ def are_runs(runs: Tensor, npix: int) -> bool:
     if runs.dtype != torch.int32 or runs.ndim != 1 or len(runs) % 2:
         return False
     return bool(((runs >= 0) & (runs <= npix)).all() and (runs[1:] > runs[:-1]).all())
+
+
+class Verbatim(NamedTuple):
+    """Runs of one column's pixels that have one value each. The pixels of a series are counted on through its steps."""
+
+    starts: Tensor  # [runs] int64, increasing
+    stops: Tensor
+    values: Tensor  # [runs] float64
+    everywhere: bool = True  # whether a value fills its pixel, or holds only on the input's own grid
+
+    @staticmethod
+    def of(pixels: np.ndarray, values: np.ndarray, *, everywhere: bool = True) -> "Verbatim":
+        """`pixels` increase."""
+        first = (np.diff(pixels, prepend=-2) != 1) | (np.diff(values, prepend=np.nan) != 0)
+        starts, stops = (torch.from_numpy(pixels[ends].astype(np.int64)) for ends in (first, np.roll(first, -1)))
+        return Verbatim(starts, stops + 1, torch.from_numpy(values[first].astype(np.float64)), everywhere)
+
+    @staticmethod
+    def joined(parts: Sequence["Verbatim"]) -> "Verbatim":
+        starts, stops, values = (torch.cat(column) for column in list(zip(*parts, strict=True))[:3])
+        order = starts.argsort()
+        return Verbatim(starts[order], stops[order], values[order], parts[0].everywhere)
+
+    def to(self, device: torch.device) -> "Verbatim":
+        return Verbatim(self.starts.to(device), self.stops.to(device), self.values.to(device), self.everywhere)
+
+    def at(self, pixels: Tensor, otherwise: Tensor | float) -> Tensor:
+        run = (torch.searchsorted(self.starts, pixels, right=True) - 1).clamp(min=0)
+        return self.values[run].where((self.starts[run] <= pixels) & (pixels < self.stops[run]), otherwise)

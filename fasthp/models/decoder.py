@@ -25,6 +25,7 @@ from fasthp.sphere.levels import FINEST, EquirectLevels, Levels, levels_from_jso
 
 FEATURES = 2  # a field, by default
 PRETRAINED = Path(__file__).with_name("decoders.npz")  # tools/train_decoders.py made them from synthetic fields
+NUDGE = 1e-11  # radians: more than float64 rounds a direction by
 PRETRAINED_WIDTHS = (64, 32, 16, 8)
 
 
@@ -137,6 +138,13 @@ class Decoder(TableModel):
 
     def predict(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
         samples = self.pyramid.samples(points)
+        if isinstance(samples, Directions):
+            # The surface steps a little from cell to cell. So, as for pixels, a point on an edge belongs to the
+            # cell south or east of it, and a pole has one longitude.
+            theta, phi = samples
+            samples = Directions(
+                theta + NUDGE, (phi + NUDGE).where((theta - math.pi / 2).abs() < math.pi / 2 - NUDGE, NUDGE)
+            )
         with running_on(self.device), torch.autocast(self.device.type, enabled=False):
             if isinstance(samples, Directions) and wants_gradient(samples):
                 return self._predict_differentiably(samples)

@@ -16,12 +16,11 @@ def describe(path: str | Path) -> list[str]:
     info, predictor = contents.info, contents.predictor
     version = read_tensors(path, "model", prefix=None)[1]["format_version"]
     counts = np.sum([coverage.counts for coverage in contents.coverages], axis=0).tolist()
-    names = [column.name for column in info.columns]
     return [
         f"{path}: fasthp model, format version {version}, {format_size(size)}",
         *contents.architecture.lines(),
         *([f"key times: {len(predictor.keyframes)}, with the motion between them"] if predictor.motion else []),
-        *(f"as a vector: {names[pair.first]} and {names[pair.second]} ({pair.kind})" for pair in predictor.pairs),
+        *contents.value_lines(),
         f"parameters: {contents.parameters:,} in {contents.precision}",
         _size_line(contents, counts, size),
         f"map: {_map_facts(info)}",

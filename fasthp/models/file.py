@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -15,14 +16,15 @@ from torch import Tensor
 
 from fasthp.errors import InputError, require_choice
 from fasthp.io.files import atomic_output
+from fasthp.io.meaning import Meaning, accumulations, stated_meanings
 from fasthp.io.source import MapInfo
 from fasthp.models import PRECISIONS
 from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
-from fasthp.models.coverage import Coverage, are_runs
+from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
 from fasthp.models.interpolant import InterpolantArchitecture
 from fasthp.models.model import Architecture, Normalisation, Tensors
-from fasthp.models.pairs import KINDS, Pair
+from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
 from fasthp.models.predictor import Keyframe, Motion, Predictor
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.ops.direct_grid import DirectGrid
@@ -36,6 +38,7 @@ GRID_KINDS: dict[str | None, Callable[[dict[str, Any]], Architecture]] = {
 }
 RECORD_BYTES = 2000  # at most, for the settings, the training curve and the list of tensors
 
+COLUMN_BYTES = 280  # for the meaning of its values, and the names of those that are kept as they are
 RECORD_KEY = "fasthp"
 
 
@@ -46,6 +49,8 @@ class Contents:
     coverages: Sequence[Coverage]  # for each step
     precision: str
     training: dict[str, Any]  # the settings and the course of the fit, for the record
+    meanings: Sequence[Meaning]  # for each column
+    verbatim: Mapping[int, Verbatim]  # by column
 
     @property
     def architecture(self) -> Architecture:
@@ -57,12 +62,34 @@ class Contents:
         grids = [*motion.steps, motion.background] if motion else []
         return len(keyframes) * self.architecture.parameters + sum(grid.table.numel() for grid in grids)
 
+    def value_lines(self) -> list[str]:
+        """Say what the values were taken for."""
+        names = [column.name for column in self.info.columns]
+        pairs = (pair for pair in self.predictor.pairs if pair.first != pair.second)
+        zeros = {column for column, kept in self.verbatim.items() if kept.everywhere and not kept.values.any()}
+        return [
+            *(f"{names[pair.first]} and {names[pair.second]}: a vector ({pair.kind})" for pair in pairs),
+            *(
+                f"{name}: {self.meanings[place]}" + "; zeros stay zero" * (place in zeros)
+                for place, name in enumerate(names)
+            ),
+        ]
+
 
 def write_model(contents: Contents, path: str | Path) -> None:
     tensors, record = serialise(contents)
     if not _is_finite(tensors, record):
         raise InputError("the model holds values that are not finite, so it was not saved: fit with a lower --lr")
-    write_tensors(tensors, record, path)
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    write_tensors(tensors, record | {"checksum": checksum(tensors, record)}, path)
+
+
+def checksum(tensors: Tensors, record: dict[str, Any]) -> int:
+    """Return the CRC-32 of the rest of the record, and then of the tensors in the order of their names."""
+    crc = zlib.crc32(json.dumps({name: value for name, value in record.items() if name != "checksum"}).encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
+    return crc
 
 
 def read_model(path: str | Path, device: torch.device) -> Contents:
@@ -73,6 +100,8 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} is not a model that this fasthp reads (format version {version}): upgrade fasthp")
     try:
+        if (version > 2 or "checksum" in record) and record.get("checksum") != checksum(tensors, record):
+            raise ValueError("its checksum is wrong: get the file again")
         return parse(tensors, record, device)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is a damaged model: {error}") from None
@@ -91,10 +120,16 @@ def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
         "architecture": shape.to_json(),
         "normalisation": {name: [x for n in normalisations for x in getattr(n, name)] for name in ("means", "scales")},
         "map": contents.info.to_json(),
+        "meanings": [meaning.to_json() for meaning in contents.meanings],
         "training": contents.training,
     }
     additions: dict[str, Any] = {"precision": contents.precision != "float32" and contents.precision}
     additions |= {"pairs": list(predictor.pairs), "times": list(predictor.times)}
+    additions["everywhere"] = [column for column, kept in contents.verbatim.items() if kept.everywhere]
+    dtype, index = getattr(torch, contents.info.read_dtype.name), _index_dtype(contents.info)
+    for column, kept in contents.verbatim.items():
+        tensors[f"verbatim.{column}"] = torch.stack([kept.starts, kept.stops], 1).to(index)
+        tensors[f"verbatim.{column}.values"] = kept.values.to(dtype)
     if motion := predictor.motion:
         tensors |= {"motion": torch.stack([step.table for step in motion.steps]), "background": motion.background.table}
         additions["motion"] = levels_to_json(motion.steps[0].levels)
@@ -127,8 +162,10 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
         part = slice(index * shape.outputs, (index + 1) * shape.outputs)
         keyframes.append(Keyframe(shape.build(device).unpack(own, precision), Normalisation(means[part], scales[part])))
     motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
-    predictor = Predictor(keyframes, times, motion, pairs)
-    return Contents(info, predictor, _coverages(tensors, info, device), precision, dict(record["training"]))
+    meanings, verbatim = _meanings(record, info), _verbatim(tensors, record, info)
+    predictor = Predictor(keyframes, times, motion, pairs, accumulations(meanings))
+    coverages = _coverages(tensors, info, device)
+    return Contents(info, predictor, coverages, precision, dict(record["training"]), meanings, verbatim)
 
 
 def bytes_beside_tensors(info: MapInfo, architecture: Architecture, run_ends: int) -> int:
@@ -136,7 +173,13 @@ def bytes_beside_tensors(info: MapInfo, architecture: Architecture, run_ends: in
     described = [info.to_json(), architecture.to_json()]
     series = [info.times.values, architecture.to_json()] if info.times else []
     each_step = info.steps * (50 * architecture.outputs + 85 * len(info.columns))
-    return RECORD_BYTES + len(json.dumps(json.dumps([*described, *series]))) + each_step + 4 * run_ends
+    return (
+        RECORD_BYTES
+        + COLUMN_BYTES * len(info.columns)
+        + len(json.dumps(json.dumps([*described, *series])))
+        + each_step
+        + 4 * run_ends
+    )
 
 
 def _architecture(name: str, record: dict[str, Any]) -> Architecture:
@@ -151,11 +194,36 @@ def _architecture(name: str, record: dict[str, Any]) -> Architecture:
 
 def _pairs(records: Sequence[Any], columns: int) -> list[Pair]:
     pairs = [Pair(*record) for record in records]
-    members = [member for pair in pairs for member in pair[:2]]
+    members = [member for pair in pairs for member in (pair[:1] if pair.kind in RADIANS else pair[:2])]
     known = all(type(member) is int and 0 <= member < columns for member in members)
-    if not (known and len(set(members)) == len(members) and all(pair.kind in KINDS for pair in pairs)):
+    if not (known and len(set(members)) == len(members) and all(pair.kind in PAIR_KINDS for pair in pairs)):
         raise ValueError("its pairs of fields are malformed")
     return pairs
+
+
+def _meanings(record: dict[str, Any], info: MapInfo) -> list[Meaning]:
+    if record["format_version"] < 3:  # only totals need nothing of the model
+        return [Meaning("total") if stated.kind == "total" else Meaning() for stated in stated_meanings(info)]
+    return [Meaning.from_json(meaning) for meaning, _ in zip(record["meanings"], info.columns, strict=True)]
+
+
+def _verbatim(tensors: Tensors, record: dict[str, Any], info: MapInfo) -> dict[int, Verbatim]:
+    verbatim = {}
+    for column in (column for column in range(len(info.columns)) if f"verbatim.{column}" in tensors):
+        runs, values = tensors[f"verbatim.{column}"], tensors[f"verbatim.{column}.values"]
+        _check_tensor(runs, (max(len(values), 1), 2), _index_dtype(info))
+        _check_tensor(values, (len(runs),), getattr(torch, info.read_dtype.name))
+        starts, stops = runs.long().T.contiguous()
+        verbatim[column] = Verbatim(starts, stops, values.double(), column in record.get("everywhere", ()))
+    return verbatim
+
+
+def _index_dtype(info: MapInfo) -> torch.dtype:
+    return torch.int32 if info.steps * info.npix < 2**31 else torch.int64
+
+
+def verbatim_bytes(verbatim: Iterable[Verbatim], info: MapInfo) -> int:
+    return sum(len(kept.values) for kept in verbatim) * (2 * _index_dtype(info).itemsize + info.read_dtype.itemsize)
 
 
 def _motion(tensors: Tensors, shape: Architecture, levels: Levels, count: int, device: torch.device) -> Motion:

@@ -22,6 +22,7 @@ BASE_GROWTH = 4  # of the coarser levels that predict a grid which is stored as 
 class InterpolantArchitecture(Architecture):
     level: Levels  # one, whose cells are the map's pixels
     detail: Levels | None = None  # one finer level, which answers everywhere but on the map's own grid
+    linear: tuple[int, ...] = ()  # the fields that must be nowhere smaller if none of their pixels is
 
     kind: ClassVar[str] = "interpolant"
 
@@ -55,13 +56,14 @@ class InterpolantArchitecture(Architecture):
         ]
 
     def to_json(self) -> dict[str, Any]:
-        record = {"kind": self.kind, "outputs": self.outputs} | levels_to_json(self.level)
+        record = {"kind": self.kind, "outputs": self.outputs, "linear": self.linear} | levels_to_json(self.level)
         return record | ({"detail": levels_to_json(self.detail)} if self.detail else {})
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "InterpolantArchitecture":
         detail = levels_from_json(record["detail"]) if "detail" in record else None
-        return InterpolantArchitecture(outputs=record["outputs"], level=levels_from_json(record), detail=detail)
+        level, linear = levels_from_json(record), tuple(record["linear"])
+        return InterpolantArchitecture(outputs=record["outputs"], level=level, detail=detail, linear=linear)
 
 
 class Interpolant(Model):
@@ -85,7 +87,7 @@ class Interpolant(Model):
         if isinstance(points, Pixels) and matches(grid.levels, points.grid) and grid.stores(points):
             return grid(points)
         if name not in self._splines:  # it takes four times the grid's memory, and many uses never need it
-            self._splines[name] = Spline(grid.levels, grid.table)
+            self._splines[name] = Spline(grid.levels, grid.table, self.architecture.linear)
         return self._splines[name](points)
 
     def cell_values(self, levels: Levels | None = None) -> Tensor:

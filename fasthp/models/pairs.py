@@ -1,9 +1,11 @@
 """Pairs of fields whose axes turn with longitude at the poles: winds, and Stokes Q and U.
 
 A model holds such a pair as a vector in space, whose three components are smooth at the poles. Q and U turn twice
-as fast as a wind does, so their axes are taken at twice the longitude.
+as fast as a wind does, so their axes are taken at twice the longitude. An angle is a pair with itself: a model
+holds its cosine, and its sine in the place of z.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fasthp.io.meaning import Meaning
 from fasthp.io.source import Column, MapInfo, Series, Source
 from fasthp.kernels.operands import MAX_OUTPUTS, Directions
 from fasthp.ops.geometry import Pixels, directions
 from fasthp.sphere.grids import TILE, LatLon, tile_count
 
-KINDS = ("wind", "cosmo", "iau")  # east and north; Q and U in HEALPix's convention; in the IAU's
+RADIANS = {"degrees": math.pi / 180, "radians": 1.0}  # in one unit of an angle
+PAIR_KINDS = ("wind", "cosmo", "iau", *RADIANS)  # east and north; Q and U in HEALPix's convention; in the IAU's
 # From the name of a first member to that of its second, in lower case.
 _STOKES = [(r"q", "u"), (r"q([_ -].+)", r"u\1"), (r"(.+[_ -])q", r"\1u"), (r"(stokes)q", r"\1u")]
 _WINDS = [
@@ -62,6 +66,11 @@ def embed(pairs: Sequence[Pair], values: Tensor, points: Directions) -> Tensor:
     """From the columns [columns, n] to a model's outputs [columns + pairs, n]."""
     rows = list(values)
     for pair in pairs:
+        if pair.kind in RADIANS:
+            angle = values[pair.first] * RADIANS[pair.kind]
+            rows[pair.first] = angle.cos()
+            rows.append(angle.sin())
+            continue
         one, other = pair.axes(points)
         rows[pair.first], rows[pair.second], z = values[pair.first] * one + values[pair.second] * other
         rows.append(z)
@@ -72,21 +81,28 @@ def project(pairs: Sequence[Pair], outputs: Tensor, points: Directions) -> Tenso
     """Undo `embed`."""
     rows = list(outputs[: len(outputs) - len(pairs)])
     for pair, z in zip(pairs, outputs[len(rows) :], strict=True):
+        if pair.kind in RADIANS:
+            rows[pair.first] = torch.atan2(z, rows[pair.first]) / RADIANS[pair.kind]
+            continue
         vector = torch.stack([rows[pair.first], rows[pair.second], z])
         rows[pair.first], rows[pair.second] = ((vector * axis).sum(0) for axis in pair.axes(points))
     return torch.stack(rows)
 
 
-def usable_pairs(source: Source) -> tuple[list[Pair], dict[int, float]]:
-    """Return the pairs whose members have the same gaps, and the span of each member's values."""
-    pairs = find_pairs(source.info)[: max(MAX_OUTPUTS - len(source.info.columns), 0)]
-    low, high = np.full((2, len(source.info.columns)), np.nan)
+def usable_pairs(source: Source, meanings: Sequence[Meaning]) -> list[Pair]:
+    """Return the angles, and the pairs whose members are continuous and have the same gaps."""
+    angles = [
+        Pair(place, place, "degrees" if meaning.turn == 360 else "radians")
+        for place, meaning in enumerate(meanings)
+        if meaning.kind == "angle"
+    ]
+    pairs = [p for p in find_pairs(source.info) if {meanings[member].kind for member in p[:2]} == {"continuous"}]
+    pairs = pairs[: max(MAX_OUTPUTS - len(meanings) - len(angles), 0)]
     for step in source.steps() if pairs else ():
         for block in step.blocks():
-            values = step.read(*block).reshape(len(low), -1)
-            pairs = [p for p in pairs if np.array_equal(np.isnan(values[p.first]), np.isnan(values[p.second]))]
-            low, high = np.fmin(low, np.fmin.reduce(values, 1)), np.fmax(high, np.fmax.reduce(values, 1))
-    return pairs, {column: float(high[column] - low[column]) for pair in pairs for column in pair[:2]}
+            missing = np.isnan(step.read(*block))
+            pairs = [p for p in pairs if np.array_equal(missing[p.first], missing[p.second])]
+    return pairs + angles
 
 
 def embedded(source: Source, pairs: Sequence[Pair]) -> Source:
@@ -121,7 +137,7 @@ class _Embedded(Source):
             around = Pixels(grid, beside * grid.count + torch.arange(grid.count), 1)
             pole, vectors = self._row(row, grid), embed(self._pairs, self._row(beside, grid), directions(around))
             for z, (first, second, _) in enumerate(self._pairs, len(pole)):
-                if all((pole[member] == pole[member, 0]).all() for member in (first, second)):
+                if first != second and all((pole[member] == pole[member, 0]).all() for member in (first, second)):
                     for output in first, second, z:
                         outputs[output, on_row & ~outputs[output].isnan()] = vectors[output].nanmean().nan_to_num()
 

@@ -1,4 +1,4 @@
-"""From pixels and times to values in a map's own units, through one model or one for each keyframe time."""
+"""From points and times to values in a map's own units, through one model or one for each step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from fasthp.models.pairs import Pair, project
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import Points, directions, moved, select
 
-Time = float | Tensor | None  # one for all pixels, or float64 [n]
+Time = float | Tensor | None  # one for all points, or float64 [n]
 
 
 class Keyframe(NamedTuple):
@@ -41,6 +41,7 @@ class Predictor:
     times: Sequence[float] = ()  # of the keyframes; for one timed model, the first and the last of its series
     motion: Motion | None = None  # with more than one keyframe
     pairs: Sequence[Pair] = ()
+    still: Sequence[int] = ()  # the outputs that follow no motion, but a straight line in time
 
     def values(self, points: Points, time: Time = None, *, detail: bool = True) -> Tensor:
         """Return [columns, n] in float64. Outside its times, a series keeps its first or last values."""
@@ -74,7 +75,12 @@ class Predictor:
         for keyframe, part in zip(self.keyframes[index : index + 2], (-share, 1 - share), strict=True):
             there = moved(points, part * shift)
             ends.append(keyframe.values(there, detail=detail) - scales * background(there))
-        return torch.lerp(ends[0], ends[1], share) + scales * background(points)
+        values = torch.lerp(ends[0], ends[1], share) + scales * background(points)
+        if not self.still:
+            return values
+        before, after = (keyframe.values(points, detail=detail) for keyframe in self.keyframes[index : index + 2])
+        straight = torch.lerp(before, after, share)
+        return torch.stack([(straight if output in self.still else values)[output] for output in range(len(values))])
 
 
 def scale_times(times: Tensor, span: Sequence[float]) -> Tensor:

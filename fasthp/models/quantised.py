@@ -14,8 +14,9 @@ from fasthp.sphere.grids import Rings
 from fasthp.sphere.levels import Levels, count_cells
 
 RUN = 32  # cells that share a step
-STEPS_AN_OCTAVE, SMALLEST_OCTAVE = 6, -26  # of the steps that one byte can name
+STEPS_AN_OCTAVE, SMALLEST_OCTAVE = 4, -49  # of the steps that one byte can name
 BASE_BITS = 8
+FARTHEST = 1e4  # times the median size: an outlier beyond it is kept out of the coarser levels
 BASE_SWEEPS = (1.0, 1.5, 2.2)  # Jacobi's factors, as for the start of a fit
 
 
@@ -66,7 +67,10 @@ class LocalScales(Packing):
 
     def lattice(self, values: Tensor) -> "Lattice":
         """Return the values that can be stored, chosen to suit these."""
-        targets = [values[:, :: self.features].T.contiguous()]
+        firsts = values[:, :: self.features].T
+        sizes = firsts[:, :: len(values) // 100_000 + 1].abs()
+        reach = FARTHEST * sizes.where(sizes > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num(0.0)
+        targets = [firsts.clamp(-reach, reach).contiguous()]
         for level in reversed(range(len(self.levels) - 1)):
             targets.insert(
                 0, _least_squares(self._grid(level, values.device), self.levels.rings[level + 1], targets[0])
@@ -139,21 +143,26 @@ def _step_sizes(steps: Tensor) -> Tensor:
     return (steps[:, None].float() / STEPS_AN_OCTAVE + SMALLEST_OCTAVE).exp2()
 
 
+def _middle(bits: int) -> float:
+    """With enough codes, one of them is zero: a flat run stays flat beside a bright cell."""
+    return (1 << bits - 1) - 0.5 * (bits < 5)
+
+
 def _encoded(runs: Tensor, steps: Tensor, bits: int) -> Tensor:
-    return (runs / _step_sizes(steps)).add_(1 << bits - 1).floor_().clamp_(0, (1 << bits) - 1)
+    return (runs / _step_sizes(steps)).add_(_middle(bits) + 0.5).floor_().clamp_(0, (1 << bits) - 1)
 
 
 def _decoded(codes: Tensor, steps: Tensor, bits: int) -> Tensor:
-    return (codes - ((1 << bits) - 1) / 2).mul_(_step_sizes(steps))
+    return (codes - _middle(bits)).mul_(_step_sizes(steps))
 
 
 def _best_steps(values: Tensor, bits: int) -> Tensor:
     """Start from the step that reaches the largest value. With few bits, a smaller one that clips it can be better."""
     runs = _in_runs(values)
-    octaves = (runs.abs().amax(1) / (1 << bits - 1)).log2() - SMALLEST_OCTAVE
+    octaves = (runs.abs().amax(1) / ((1 << bits) - 0.5 - _middle(bits))).log2() - SMALLEST_OCTAVE
     best = reaching = (octaves * STEPS_AN_OCTAVE).ceil().nan_to_num(0).clamp(0, 255)
     least = torch.full_like(best, math.inf)
-    for smaller in range(max(7 - bits, 0)):
+    for smaller in range(max(6 - bits, 0)):
         steps = (reaching - smaller).clamp(min=0)
         error = _decoded(_encoded(runs, steps, bits), steps, bits).sub_(runs).square_().sum(1)
         best, least = steps.where(error < least, best), torch.minimum(error, least)

@@ -121,3 +121,8 @@ def large_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 def phase(name: str) -> torch.profiler.record_function:
     """Name a range of time, which `perf.trace` and any torch profile show."""
     return torch.profiler.record_function(f"fasthp: {name}")
+
+
+def add_at(sums: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Add `values` to these rows of `sums`. Each device has one of the two ways that adds in a fixed order."""
+    return sums.index_put_((rows,), values, accumulate=True) if sums.is_cuda else sums.index_add_(0, rows, values)

@@ -159,12 +159,16 @@ class Bands:
         west, span, margin = self.frame
         if isinstance(grid, Healpix) and self.frame == WHOLE_TURN:
             rings = healpix_rings(grid.nside)
-            theta, origins, half_cells = rings.theta, 2 * rings.start - rings.shifted, -(-(1 << 61) // rings.count)
+            theta, origins, half_cells = (
+                self._snapped(rings.theta, 1e-9),
+                2 * rings.start - rings.shifted,
+                -(-(1 << 61) // rings.count),
+            )
             turns = np.zeros(len(theta))
         elif isinstance(grid, LatLon) and not (
             margin and (grid.west != west or grid.step * (grid.count - 1) > span - margin / 2)
         ):
-            theta, origins = self._snapped(grid.theta), 2 * grid.count * np.arange(len(grid.lats))
+            theta, origins = self._snapped(grid.theta, 2e-4), 2 * grid.count * np.arange(len(grid.lats))
             half_cell = math.ceil(Fraction(grid.step / span).limit_denominator(1 << 30) * (1 << 61))
             half_cells, turns = np.full_like(origins, half_cell), np.full(len(theta), (grid.west - west) / span % 1)
         else:
@@ -173,12 +177,14 @@ class Bands:
             beyond = np.concatenate([[2 * theta[0] - theta[1]], theta, [2 * theta[-1] - theta[-2]]])
             theta = np.interp(np.arange(len(theta)) + 1 + shifts[0], np.arange(len(beyond)), beyond).clip(0, math.pi)
             turns = turns + shifts[1] * half_cells * 2.0**-61
-        return self._on_device(theta, origins, half_cells, np.ceil(turns * 2.0**LONGITUDE_BITS).astype(np.int64))
+        off_poles = (theta > 0) & (theta < math.pi)  # a pole has one longitude
+        east = np.ceil(turns * 2.0**LONGITUDE_BITS).astype(np.int64)
+        return self._on_device(theta, origins, half_cells * off_poles, east * off_poles)
 
-    def _snapped(self, theta: np.ndarray) -> np.ndarray:
-        """Rows that a file gives in float32 lie a little off the evenly spaced ones of their own grid."""
+    def _snapped(self, theta: np.ndarray, slack: float) -> np.ndarray:
+        """Put rings on the edges that they miss by rounding, as rows do that a file gives in float32."""
         nearest = self.edges[np.searchsorted((self.edges[1:] + self.edges[:-1]) / 2, theta)]
-        return np.where(np.abs(nearest - theta) < 2e-4 * (theta[1] - theta[0]), nearest, theta)
+        return np.where(np.abs(nearest - theta) < slack * (theta[1] - theta[0]), nearest, theta)
 
     def _rings_of(self, grid: Grid) -> Tensor | None:
         if grid not in self._map_rings:
@@ -237,7 +243,7 @@ def runs_of_cells(levels: Levels, size: int, device: torch.device) -> Iterator[P
     count = levels.rings[-1].cells
     for start in range(0, count, size):
         stop = min(start + size, count)
-        if isinstance(levels, HealpixLevels) and levels.region is None:
+        if isinstance(levels, HealpixLevels) and not levels.regions:
             tiles = torch.arange(start // TILE, tile_count(stop), device=device)
             yield Pixels(Healpix(levels.nsides[-1]), tiles, TILE, ring_order=True)
         else:

@@ -6,6 +6,7 @@ resolved, and pulls towards the local mean where neighbours have nothing in comm
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -37,14 +38,14 @@ COARSENESS = 8  # of the grid on which roughness is averaged
 ROUGHNESSES = (0.54, 0.60, 0.645, 0.69)
 MULTIPLES = ((1.9, -5.0, 12.5), (1.2, 0.0, 0.0), (0.0, 0.0, 0.0), (-6.0, 0.0, 0.0))
 MARGIN_SIZE = 3.0  # in typical values of |H|
-FLAT = 1e-12  # stands in for an H of zero, in standard deviations
+FLAT = 1e-30  # stands in for an H of zero, in standard deviations
 
 
 class Spline(Bands):
     """Its table has a cell at each pole, and four columns for each field."""
 
-    def __init__(self, levels: Levels, values: Tensor) -> None:
-        """`values` [cells, fields] lie on the one grid of `levels`."""
+    def __init__(self, levels: Levels, values: Tensor, linear: Sequence[int] = ()) -> None:
+        """`values` [cells, fields] lie on the one grid of `levels`. The `linear` fields get no correction."""
         own = levels.rings[0]
         self._rings, self.backend = _from_pole_to_pole(own), backend_for(values.device)
         super().__init__(self._rings.theta, values.device, levels.frame)
@@ -55,11 +56,14 @@ class Spline(Bands):
         if self._rings.cells == own.cells:
             pixels.copy_(values.T)
         else:
-            north, south = self._rings.stored[[1, -2]].tolist()
-            pixels[:, 1:-1], pixels[:, 0], pixels[:, -1] = values.T, values[:north].mean(0), values[-south:].mean(0)
+            counts = self._rings.stored.tolist()
+            pixels[:, 1:-1] = values.T
+            pixels[:, 0] = _at_pole(values[: counts[1]], values[counts[1] :][: counts[2]])
+            pixels[:, -1] = _at_pole(values[-counts[-2] :], values[: -counts[-2]][-counts[-3] :])
         with running_on(self.device):
-            for field in self.table.split(1):
-                self._prepare(field, pyramid_of(one_level_of(levels, COARSENESS), self.device))
+            for field, table in enumerate(self.table.split(1)):
+                if field not in linear:
+                    self._prepare(table, pyramid_of(one_level_of(levels, COARSENESS), self.device))
 
     def __call__(self, points: Points) -> Tensor:
         """Return [fields, n], differentiably if directions ask for it."""
@@ -131,6 +135,12 @@ class Spline(Bands):
             cells[:, BLURRED] = blurred(COEFFICIENT, cells, samples)
             inside = torch.minimum(cells[:, PIXEL] - low, high - cells[:, PIXEL])
             cells[:, MARGIN] = torch.minimum(local(margins, cells, on_coarse)[0], inside)
+
+
+def _at_pole(first: Tensor, second: Tensor) -> Tensor:
+    """From the two nearest rings: their means lie on a parabola. It may not leave their range."""
+    both = torch.cat([first, second])
+    return (first.mean(0) + (first.mean(0) - second.mean(0)) / 3).clamp(both.amin(0), both.amax(0))
 
 
 def _multiples(roughness: Tensor) -> Tensor:

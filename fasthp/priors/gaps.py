@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.priors.smoothness import Prior, Smoother
+from fasthp.priors.smoothness import Prior, Smoother, Taming, Tick
 from fasthp.sphere.grids import Rings
 from fasthp.sphere.levels import Levels, one_level_of
 
@@ -25,6 +25,8 @@ PATCHES, PATCH_SIDE = 12, 128
 BORDER = 4  # cells of a patch that feel its edge, and are not scored
 DEEP_STEPS, RIM_STEPS = 100, 50
 RIM = 2  # cells of a gap, from its edge, that count as near the data
+REACH = 0.9  # the weight, in finer cells, from which a coarser cell counts as known
+MOST_COARSE_STEPS = 200
 FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior for
 FEW_DEEP = 0.01  # of the gaps
 
@@ -112,6 +114,36 @@ def _patches(rings: Rings, known: np.ndarray, random: np.random.Generator) -> tu
     return patches, start[ring] + (offset[ring] + place) % rings.count[ring], inside
 
 
+def fill_level(level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick) -> Tensor:
+    """Return `values` [cells] with the smoothest choice for the cells of `level` that are not `known`."""
+    taming = Taming.of(values, known)
+    filled = first_guess(level, values if taming is None else taming.apply(values), known, tick)
+    filled = fill_gaps(Smoother(level.rings[0], values.device, tick), filled, known, chosen)
+    if taming is not None:  # its way back would magnify an overshoot
+        filled = taming.undo(filled.clamp_(*filled[known].aminmax()))
+    return values.where(known, filled)
+
+
+def first_guess(level: Levels, values: Tensor, known: Tensor, tick: Tick, steps: int = DEEP_STEPS) -> Tensor:
+    """Return `values` [cells] with the other cells taken from a membrane that is solved on the next coarser grid.
+
+    The solver crosses about a cell a step. Started so, level by level, it converges in a void of any size.
+    """
+    weights, coarse = known.float(), one_level_of(level, 2)
+    totals = values.where(known, 0.0)
+    if coarse.rings[0].cells > 0.9 * level.rings[0].cells:
+        return values.where(known, totals.sum() / weights.sum())
+    grid = DirectGrid(coarse, 1, values.device)
+    totals, weights = grid.spread_cells(level.rings[0], torch.stack([totals, weights]))
+    means, reached = totals / weights.clamp(min=1e-9), weights >= weights.max().clamp(max=REACH)
+    if not reached.all():
+        steps = min(2 * steps, MOST_COARSE_STEPS)  # they cost a quarter as much
+        means = first_guess(coarse, means, reached, tick, steps)
+        means = Smoother(coarse.rings[0], values.device, tick).fill(means, ~reached, Prior(1), steps)
+    grid.table[:, 0] = means
+    return values.where(known, grid.at_cells(level.rings[0])[0])
+
+
 def fill_gaps(smoother: Smoother, values: Tensor, known: Tensor, chosen: dict[str, Prior]) -> Tensor:
     """Return `values` with the other cells filled. Deep in a hole they stay within the range of the known ones.
 
@@ -131,25 +163,3 @@ def fill_gaps(smoother: Smoother, values: Tensor, known: Tensor, chosen: dict[st
         values = smoother.fill(values, ~known, chosen.get("deep", Prior()), DEEP_STEPS)
         values = torch.where(near, values, values.clamp(low, high))
     return smoother.fill(values, near & ~known, chosen["rim"], RIM_STEPS)
-
-
-def first_guess(level: Levels, values: Tensor, known: Tensor) -> Tensor:
-    """Return `values` [fields, cells] with the other cells set to local means, which reach further into a larger gap.
-
-    The solver is slow to cross a void, so it starts from these.
-    """
-    return values.where(known, _local_means(level, values.where(known, 0.0), known.float()))
-
-
-def _local_means(level: Levels, totals: Tensor, weights: Tensor) -> Tensor:
-    """Return, on `level`, the means on the next coarser one. Those with little weight lean on the coarser still."""
-    coarse = one_level_of(level, 2)
-    if coarse.rings[0].cells >= level.rings[0].cells:
-        return (totals.sum(1, keepdim=True) / weights.sum(1, keepdim=True).clamp(min=1e-9)).expand_as(totals)
-    grid = DirectGrid(coarse, len(totals), totals.device)
-    totals, weights = (grid.spread_cells(level.rings[0], part) for part in (totals, weights))
-    trust = weights.clamp(max=1)
-    means = totals / weights.clamp(min=1e-9)
-    wider = _local_means(coarse, means * trust, trust)
-    grid.table.copy_(wider.lerp(means, trust).T)
-    return grid.at_cells(level.rings[0])

@@ -15,6 +15,7 @@ from fasthp.sphere.grids import Rings
 
 TOLERANCE = 1e-3  # of the first residual
 STEPS_BETWEEN_WAITS = 50  # on a GPU, where a test for convergence makes the host wait
+KNEE, WILD = 4.0, 5.0  # in median deviations, where taming sets in; in knees, the distance that calls for it
 TYPICAL_EIGENVALUE = 3.5  # of the Laplacian
 
 Operator = Callable[[Tensor], Tensor]
@@ -32,6 +33,32 @@ class Prior(NamedTuple):
     noise: float = 0.0  # the weight of the roughness beside that of a known value; 0 passes through the data
     tension: float = 0.2
     zonal: float = 0.0  # how much smoother a map is from west to east, as one with the Galaxy on its equator is
+
+
+class Taming(NamedTuple):
+    """A change of variable that is linear among a field's usual values, and logarithmic far beyond them.
+
+    A prior on it digs no moat beside a bright source, and its solver does not stop while the faint rest is unsolved.
+    """
+
+    centre: Tensor
+    knee: Tensor
+
+    @staticmethod
+    def of(values: Tensor, known: Tensor) -> "Taming | None":
+        """Return None for a field that has no such values."""
+        given = values[known]
+        some = given[:: len(given) // 500_000 + 1]
+        centre = some.median()
+        distances = (some - centre).abs()
+        knee = KNEE * distances.where(distances > 0, math.nan).nanmedian()
+        return Taming(centre, knee) if (given - centre).abs().max() > WILD * knee else None
+
+    def apply(self, values: Tensor) -> Tensor:
+        return ((values.double() - self.centre) / self.knee).asinh_().float()
+
+    def undo(self, values: Tensor) -> Tensor:
+        return values.double().sinh_().mul_(self.knee).add_(self.centre).float()
 
 
 class Smoother:
@@ -113,9 +140,10 @@ def ring_graph(rings: Rings, device: torch.device, zonal: float = 0.0) -> RingGr
     layout = np.stack([rings.start, rings.count, rings.shifted, rings.first, rings.stored], 1)
     nothing = [[0, 1, 0, 0, 0]]
     weights = np.pad(np.stack([along + zonal, np.append(between, 0)], 1) / (1 + zonal / 2), ((1, 1), (0, 0)))
+    kept = np.convolve(np.pad(rings.stored, 1), np.ones(3), "same") > 0  # one empty ring is enough to part two others
     return RingGraph(
-        torch.tensor(np.concatenate([nothing, layout, nothing]), dtype=torch.int64, device=device),
-        torch.tensor(weights, dtype=torch.float32, device=device),
+        torch.tensor(np.concatenate([nothing, layout, nothing])[kept], dtype=torch.int64, device=device),
+        torch.tensor(weights[kept], dtype=torch.float32, device=device),
         int(rings.stored.max()),
     )
 

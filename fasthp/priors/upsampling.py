@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasthp.ops.backend import backend_for
+from fasthp.ops.backend import add_at, backend_for
 from fasthp.ops.geometry import pyramid_of
-from fasthp.priors.smoothness import Prior, Smoother, Tick
+from fasthp.priors.smoothness import Prior, Smoother, Taming, Tick
 from fasthp.sphere.grids import healpix_rings
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels
 from fasthp.sphere.pixels import ang2pix
@@ -30,6 +30,7 @@ VALUES_A_PIECE = 1 << 22
 HALVING_ORDERS = {1: 1, 2: 3, 3: 3, 4: 3}
 FINER_ORDERS = {1: 2, 2: 2, 3: 2, 4: 3}
 STEPS = 150
+TAMED_ROUNDS = 3
 
 
 def between_points(coarse: EquirectLevels, fine: EquirectLevels, cells: Tensor, prior: Prior) -> Tensor:
@@ -127,26 +128,37 @@ class Subdivision:
         self._children = torch.bincount(self._parents, minlength=coarse_cells).clamp_(min=1).float()
         self._factor = float(self._children.max())
 
-    def solve(self, start: Tensor, means: Tensor, prior: Prior, floor: float) -> Tensor:
+    def solve(self, start: Tensor, means: Tensor, prior: Prior, floor: float, taming: Taming | None) -> Tensor:
         """Return fine values, none below `floor`, that have the coarse `means`."""
         wanted = self._means(start)
         wanted[: len(means)] = means
         order = (HALVING_ORDERS if self._factor <= 4 else FINER_ORDERS)[prior.order]
         prior = Prior(order, 0.0, prior.tension / self._factor, prior.zonal)
-        values = self._smoother.constrained(self._centred(start) + self._spread(wanted), self._centred, prior, STEPS)
+        values = self._smoothest(start, wanted, prior) if taming is None else self._tamed(start, wanted, prior, taming)
         if values.min() < floor:  # what is cut off comes from the rest of the same pixel
             above = values.sub_(floor).clamp_(min=0)
             values = floor + above * self._spread((wanted - floor).clamp(min=0) / self._means(above).clamp(min=1e-30))
         return values
 
+    def _smoothest(self, start: Tensor, means: Tensor, prior: Prior) -> Tensor:
+        return self._smoother.constrained(self._centred(start) + self._spread(means), self._centred, prior, STEPS)
+
+    def _tamed(self, start: Tensor, means: Tensor, prior: Prior, taming: Taming) -> Tensor:
+        """The mean of tamed values is not the tamed mean, so each round moves the means by what the last one missed."""
+        values, goal = taming.apply(start), taming.apply(means)
+        aim = goal
+        for _ in range(TAMED_ROUNDS):
+            values = self._smoothest(values, aim, prior)
+            missed = goal - taming.apply(self._means(taming.undo(values)))
+            aim = aim + missed
+        values = taming.undo(values + self._spread(missed))
+        return self._centred(values) + self._spread(means)
+
     def _centred(self, values: Tensor) -> Tensor:
         return values - self._spread(self._means(values))
 
     def _means(self, values: Tensor) -> Tensor:
-        sums = torch.zeros_like(self._children)
-        if values.is_cuda:  # each device has one of the two that adds in a fixed order
-            return sums.index_put_((self._parents,), values, accumulate=True).div_(self._children)
-        return sums.index_add_(0, self._parents, values).div_(self._children)
+        return add_at(torch.zeros_like(self._children), self._parents, values).div_(self._children)
 
     def _spread(self, means: Tensor) -> Tensor:
         return means.index_select(0, self._parents)

@@ -109,6 +109,10 @@ class LatLon:
         south = math.pi if math.pi - theta[-1] < last * (1 + SLACK) else theta[-1] + last / 2
         return np.concatenate([[north], (theta[1:] + theta[:-1]) / 2, [south]])
 
+    @property
+    def whole_sphere(self) -> bool:
+        return bool(self.period and np.ptp(self.row_edges) == math.pi)
+
     @cached_property
     def row_areas(self) -> np.ndarray:
         areas = -np.diff(np.cos(self.row_edges))
@@ -220,20 +224,19 @@ def healpix_rings(nside: int) -> Rings:
     return Rings(np.where(ring > 2 * nside, np.pi - theta, theta), count, shifted, np.zeros_like(count), count)
 
 
-def healpix_window(nside: int, region: Region) -> Rings:
-    """Return HEALPix rings that store only the cells in and around `region`."""
-    rings = healpix_rings(nside)
-    ring = np.arange(1, 4 * nside)
-    north, south = region.north * nside // region.nside, region.south * nside // region.nside
-    first = region.west * rings.count // TURN - REGION_MARGIN
-    stored = np.minimum(region.width * rings.count // TURN + 2 * REGION_MARGIN + 2, rings.count)
-    return replace(
-        rings,
-        first=np.where(stored < rings.count, first % rings.count, 0),
-        stored=np.where((ring >= north - REGION_MARGIN) & (ring <= south + REGION_MARGIN), stored, 0),
-    )
-
-
 def tile_count(npix: int) -> int:
     """Return how many tiles hold the first `npix` pixels."""
     return -(-npix // TILE)
+
+
+def healpix_window(nside: int, *regions: Region) -> Rings:
+    """Return HEALPix rings that store only the cells in and around `regions`, or all where two of those meet."""
+    rings, ring = healpix_rings(nside), np.arange(1, 4 * nside)
+    first, stored = np.zeros((2, len(ring)), np.int64)
+    for region in regions:
+        north, south = region.north * nside // region.nside, region.south * nside // region.nside
+        inside = (ring >= north - REGION_MARGIN) & (ring <= south + REGION_MARGIN)
+        width = np.where(stored > 0, rings.count, region.width * rings.count // TURN + 2 * REGION_MARGIN + 2)
+        stored = np.where(inside, np.minimum(width, rings.count), stored)
+        first = np.where(inside, (region.west * rings.count // TURN - REGION_MARGIN) % rings.count, first)
+    return replace(rings, first=np.where(stored < rings.count, first, 0), stored=stored)

@@ -44,7 +44,7 @@ class LongitudeSpan(NamedTuple):
 @dataclass(frozen=True)
 class HealpixLevels:
     nsides: tuple[int, ...]
-    region: Region | None = None  # the grids store only this part of the sphere
+    regions: tuple[Region, ...] = ()  # the grids store only these parts of the sphere
 
     name: ClassVar[str] = "healpix"
     frame: ClassVar[LongitudeSpan] = LongitudeSpan()
@@ -53,7 +53,7 @@ class HealpixLevels:
         require_integer("the number of levels", len(self.nsides), 1, MAX_LEVELS)
         for nside in self.nsides:
             require_integer("the grid's Nside", nside, 1, MAX_NSIDE)
-        for number in self.region or ():
+        for number in (number for region in self.regions for number in region):
             require_integer("a bound of the region", number, 0, TURN)
 
     def __len__(self) -> int:
@@ -66,18 +66,18 @@ class HealpixLevels:
 
     @cached_property
     def rings(self) -> list[Rings]:
-        return [healpix_window(nside, self.region) if self.region else healpix_rings(nside) for nside in self.nsides]
+        return [healpix_window(nside, *self.regions) if self.regions else healpix_rings(nside) for nside in self.nsides]
 
     def only(self, levels: slice) -> "HealpixLevels":
-        return HealpixLevels(self.nsides[levels], self.region)
+        return HealpixLevels(self.nsides[levels], self.regions)
 
     def finer(self, factor: int, *, means: bool = True) -> "HealpixLevels":
         """Return one level whose cells divide those of the finest: HEALPix pixels are always means."""
-        return HealpixLevels((self.nsides[-1] * factor,), self.region)
+        return HealpixLevels((self.nsides[-1] * factor,), self.regions)
 
     def __str__(self) -> str:
         ends = " to ".join(dict.fromkeys(map(str, (self.nsides[0], self.nsides[-1]))))
-        return f"HEALPix, Nside {ends}" + ", on part of the sphere" * bool(self.region)
+        return f"HEALPix, Nside {ends}" + ", on part of the sphere" * bool(self.regions)
 
 
 @dataclass(frozen=True)
@@ -200,14 +200,14 @@ def shape_ladder(finest: tuple[int, int], growth: float = 1.5) -> tuple[tuple[in
 
 def pyramid_above(finest: Levels, growth: float | None) -> Levels:
     if isinstance(finest, HealpixLevels):
-        return HealpixLevels(nside_ladder(finest.nsides[0], growth or 2), finest.region)
+        return HealpixLevels(nside_ladder(finest.nsides[0], growth or 2), finest.regions)
     return finest.with_shapes(shape_ladder(finest.shapes[0], growth or 1.5))
 
 
 def one_level_of(levels: Levels, coarseness: float) -> Levels:
     """Return one level that is about `coarseness` times as coarse as the finest."""
     if isinstance(levels, HealpixLevels):
-        return HealpixLevels((max(round(levels.nsides[-1] / coarseness), 1),), levels.region)
+        return HealpixLevels((max(round(levels.nsides[-1] / coarseness), 1),), levels.regions)
     return levels.with_shapes((_scaled(levels.shapes[-1], 1 / coarseness),))
 
 
@@ -231,7 +231,7 @@ def levels_to_json(levels: Levels) -> dict[str, Any]:
         return asdict(levels)
     finest, count = levels.nsides[-1], len(levels)
     doubling = is_power_of_two(finest) and levels.nsides == nside_ladder(finest)[-count:]
-    return ({"nside": finest, "levels": count} if doubling else {"nsides": levels.nsides}) | {"region": levels.region}
+    return ({"nside": finest, "levels": count} if doubling else {"nsides": levels.nsides}) | {"regions": levels.regions}
 
 
 def levels_from_json(record: dict[str, Any]) -> Levels:
@@ -239,8 +239,9 @@ def levels_from_json(record: dict[str, Any]) -> Levels:
         shapes = tuple((rows, columns) for rows, columns in record["shapes"])
         lats, frame = tuple(map(float, record["lats"])), LongitudeSpan(*map(float, record["frame"]))
         return EquirectLevels(lats, frame, shapes, bool(record["centred"]), bool(record["thinned"]))
-    region = None if record["region"] is None else Region(*record["region"])
+    boxes = record["regions"] if "regions" in record else [record["region"]] * (record["region"] is not None)
+    regions = tuple(Region(*box) for box in boxes)
     if "nsides" in record:
-        return HealpixLevels(tuple(record["nsides"]), region)
+        return HealpixLevels(tuple(record["nsides"]), regions)
     require_choice("Nside", record["nside"], nside_ladder(MAX_NSIDE))
-    return keep_finest(HealpixLevels(nside_ladder(record["nside"]), region), record["levels"])
+    return keep_finest(HealpixLevels(nside_ladder(record["nside"]), regions), record["levels"])

@@ -41,6 +41,19 @@ def nested_to_ring(nside: int, pixels: Tensor) -> tuple[Tensor, Tensor]:
     return ring - 1, ((2 * (face % 4) + (face // 4 != 1)) * quarter + x - y) % (8 * quarter)
 
 
+def within_pixels(nside: int, theta: Tensor, phi: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the directions [n, ...] at the shares `x` and `y` of the sides of the HEALPix pixels around [n] others."""
+    face, whole_x, whole_y = (part[:, None, None] for part in _face_coordinates(nside, theta, phi))
+    x, y = (whole_x + x) / nside, (whole_y + y) / nside
+    ring = face // 4 + 2 - x - y  # in Nsides from the north pole
+    quarter = torch.minimum(ring, 4 - ring).clamp(max=1)
+    in_cap = 2 * torch.asin(quarter / math.sqrt(6))
+    theta = torch.where(
+        ring < 1, in_cap, torch.where(ring > 3, math.pi - in_cap, ((2 - ring) * 2 / 3).clamp(-1, 1).acos())
+    )
+    return theta, math.pi / 4 * (2 * (face % 4) + (face // 4 != 1) + (x - y) / quarter)
+
+
 def _face_coordinates(nside: int, theta: Tensor, phi: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the base pixel and the position in it, counted from its southern corner."""
     z = torch.cos(theta)

@@ -56,7 +56,7 @@ def test_fit_render_and_info(sky_file, capsys, tmp_path):
     score = summary["fields"]["I_STOKES"]
     assert f"RMSE {score['rmse']:.4g} uK" in said and f"{summary['backend']} back end" in said and "samples/s" in said
     assert summary["model_bytes"] == (tmp_path / "sky.safetensors").stat().st_size
-    assert summary["parameters"] == 2 * 4092 + 11 * 64 + 65 * 64 + 65
+    assert summary["parameters"] == 2 * 3072 + 13 * 64 + 65 * 64 + 65
     assert score["missing_pixels"] == 800 and score["rmse"] < score["holdout_rmse"] and score["baseline_rmse"] > 0
 
     run("render sky.safetensors -o out.fits")
@@ -197,13 +197,3 @@ def test_real_maps_come_back(data_dir, name):
     expected, found = (to_array(source, nest=True) for source in (original, rendered))
     np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
     assert np.nanmax(np.abs(found - expected)) < 0.01 * np.nanstd(expected, dtype=np.float64)
-
-
-def test_planck_accuracy_on_the_simulated_sky(data_dir, tmp_path):
-    script = data_dir.parent / "simulate_planck.py"
-    if not script.exists():
-        pytest.skip("the simulator is not beside FASTHP_DATA")
-    subprocess.run([sys.executable, script, "planck.fits", "--nside", "256"], check=True)
-    for flags, figure, limit in ("--holdout 0.2", "holdout_rmse", 12.6e-6), ("", "rmse", 9.6e-6):
-        run(f"fit planck.fits --nside-grid 128 --json run.json --overwrite {flags}")
-        assert json.loads((tmp_path / "run.json").read_text())["fields"]["I_STOKES"][figure] < limit

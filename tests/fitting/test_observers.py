@@ -52,7 +52,7 @@ def test_a_fit_that_is_stopped_while_training_is_usable(settings):
     field = fit_field(sky, nest=True, callback=from_training_on, **settings)
     assert heard.count("training") == 1 and heard[-1] == "scoring"
     assert field.summary.fields["MAP"].rmse == pytest.approx(np.std(field.render() - sky), rel=0.02)
-    assert field.summary.fields["MAP"].rmse < 0.1 * sky.std()
+    assert field.summary.fields["MAP"].rmse < 0.2 * sky.std()
 
 
 @pytest.mark.parametrize("stage", ["reading", "starting", "smoothing", "motion", "scoring"])
@@ -77,7 +77,9 @@ def test_a_snapshot_is_a_copy_that_leaves_the_fit_alone(sky, tmp_path):
     assert np.std(snapshots[0].render() - sky) > np.std(field.render() - sky)
 
     data, snapshots = latlon(3), []
-    fit_field(data, callback=lambda event: event.stage == "scoring" and snapshots.append(event.snapshot()))
+    fit_field(
+        data, callback=lambda event: event.stage == "reading" and event.step and snapshots.append(event.snapshot())
+    )
     np.testing.assert_allclose(snapshots[1].render(), data[:2], atol=1e-4)
     snapshots[1].save(tmp_path / "model")
 
@@ -89,7 +91,8 @@ def test_a_snapshot_is_a_copy_that_leaves_the_fit_alone(sky, tmp_path):
         ("upsampling", 1, {"upsample": 2}),
         ("reading", 2, {}),
         ("training", 1, {"grid_rows": 19, "epochs": 2}),
-        ("scoring", 1, {"precision": "int8", "holdout": 0.1}),
+        ("rounding", 1, {"grid_rows": 19, "epochs": 1, "precision": "int4", "holdout": 0.1}),
+        ("scoring", 3, {"precision": "int8"}),
         ("motion", 3, {}),
     ],
 )

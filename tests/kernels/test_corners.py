@@ -5,19 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from fasthp.kernels.operands import FIXED_POINT_UNIT, LATENT_GAIN, PAGE_BITS, STIFFEST, AdamState, Gradients
-from fasthp.ops.geometry import Pixels, Pyramid, directions
-from fasthp.sphere.grids import Healpix, healpix_rings
+from fasthp.kernels.operands import FIXED_POINT_UNIT, LATENT_GAIN, PAGE_BITS, STIFFEST, AdamState, Directions, Gradients
+from fasthp.ops.geometry import Pyramid
+from fasthp.sphere.grids import healpix_rings
 
 NSIDE = 4
 
 
 def setting(backend, device, fields, features):
     pyramid, table = Pyramid([healpix_rings(NSIDE)], device), torch.randn(12 * NSIDE**2, fields * features)
-    pixels = Pixels(Healpix(16), torch.tensor([0, 15, 20, 47], device=device), 32)
-    pixels = pixels._replace(tiles=2 * pixels.tiles + 1)
-    rows, weights = hp.get_interp_weights(NSIDE, *(angle.cpu().numpy() for angle in directions(pixels)))
-    corners = backend.gather_corners(table.to(device), pyramid.stencils, pyramid.samples(pixels), fields)
+    angles = torch.rand(2, 300, dtype=torch.float64) * torch.tensor([[np.pi], [2 * np.pi]])
+    rows, weights = hp.get_interp_weights(NSIDE, *angles.numpy())
+    corners = backend.gather_corners(table.to(device), pyramid.stencils, Directions(*angles.to(device)), fields)
     cells = table[torch.tensor(rows)].unflatten(2, (fields, features)).permute(2, 1, 0, 3)
     return corners, cells, torch.tensor(weights.T).float(), rows
 

@@ -8,7 +8,7 @@ from fasthp.fitting.direct import DirectMethod
 from fasthp.fitting.feed import Slots, Tiles
 from fasthp.fitting.methods import THOROUGH, LearnedMethod, LevelFit
 from fasthp.fitting.settings import Settings
-from fasthp.fitting.step import FusedStep, Sampler
+from fasthp.fitting.step import PyramidStep, Sampler
 from fasthp.kernels.operands import FIXED_POINT_UNIT
 from fasthp.models.pyramid import PyramidArchitecture, PyramidModel
 from fasthp.ops.backend import cpu_backend
@@ -62,7 +62,7 @@ def test_whole_step(triton, monkeypatch, architecture, batch_size, deterministic
         recipe = method(architecture, Settings(batch_size=batch_size, lr=1e-3), tiles.grid, model.device).recipe(768)
         sampler, start = Sampler(tiles, 3, recipe.tile, batch_size), model.grid.cpu().clone()
         sampler.shuffle(Slots(0, 3), [0])
-        step = FusedStep(model, recipe, sampler, deterministic=deterministic)
+        step = PyramidStep(model, recipe, sampler, deterministic=deterministic)
         step.differentiate()
         unit = 1 if step.grid.gradients.is_floating_point() else FIXED_POINT_UNIT
         gradients = step.grid.gradients.cpu() * unit, step.network.gradients.cpu().clone()

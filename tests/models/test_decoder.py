@@ -17,7 +17,7 @@ def test_the_main_job_on_the_simulated_sky(data_dir, tmp_path, device):
     if not script.exists():
         pytest.skip("the simulator is not beside FASTHP_DATA")
     subprocess.run([sys.executable, script, path, "--nside", "128"], check=True)
-    sky = hp.read_map(path, dtype="f8")
+    sky = hp.read_map(path, dtype=np.float64)
     (theta, phi), truth = between_pixels(hp.map2alm(sky, lmax=256), 128)
     fit_field(path, nside_grid=64, device=device).save(tmp_path / "model")
     field = load_field(tmp_path / "model", device)
@@ -27,6 +27,10 @@ def test_the_main_job_on_the_simulated_sky(data_dir, tmp_path, device):
     assert (
         error
         < 1.05 * fit_field(path, nside_grid=64, precision="float32", device=device).summary.fields["I_STOKES"].rmse
+    )
+    assert (
+        fit_field(path, nside_grid=64, holdout=0.2, epochs=8, device=device).summary.fields["I_STOKES"].holdout_rmse
+        < 5e-6
     )
     field.model.weights.zero_()
     assert rms(field.render(nest=False) - sky) > 2 * error

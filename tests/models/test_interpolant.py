@@ -33,7 +33,7 @@ def test_it_has_a_tenth_of_healpys_error_and_the_size_of_its_data(device, tmp_pa
 
 def test_smica_has_a_fifth_of_healpys_error(data_dir):
     path = data_dir / "healpix/planck_smica_nside128.fits"
-    sky = hp.read_map(path, dtype="f8")
+    sky = hp.read_map(path, dtype=np.float64)
     (theta, phi), truth = between_pixels(hp.map2alm(sky), 128)
     assert rms(fit_field(path).sample(theta=theta, phi=phi) - truth) < 0.2 * rms(
         hp.get_interp_val(sky, theta, phi) - truth

@@ -17,6 +17,7 @@ from scipy.stats import kstest
 from fasthp import InputError, fit_field, load_field
 from fasthp.fitting.settings import MODELS
 from fasthp.models.encodings import Harmonics, standard_normals
+from fasthp.models.file import checksum
 from fasthp.models.model import time_waves_for
 from fasthp.models.predictor import scale_times
 from fasthp.models.pyramid import PyramidArchitecture
@@ -24,7 +25,7 @@ from fasthp.sphere.levels import HealpixLevels
 from tests.fitting.test_latlon import make_map
 
 STORED = Path(__file__).parents[1] / "stored"
-DAMAGED = "v1", "v2_series", "v2_upsampled", "v2_fourier", "v2_hashgrid", "v2_timed"
+DAMAGED = "v1", "v2_series", "v2_upsampled", "v2_fourier", "v2_hashgrid", "v2_timed", "v3_decoder", "v3_series"
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +127,8 @@ def test_a_model_fills_its_size_and_no_more(data, settings, tmp_path):
         {"model": "siren", "preset": "fourier"},
         {"model": "fourier", "sigma": 0},
         {"model": "mlp", "activation": "step"},
-        {"precision": "int4"},
+        {"precision": "int1"},
+        {"precision": "int4", "model": "siren", "context": 9},
         {"growth": 1},
     ],
     ids=str,
@@ -159,6 +161,7 @@ def test_any_damage_gives_an_error_or_a_working_field(path, tmp_path):
             tensors[name] = rng.choice([lambda t: t[:-1], lambda t: t.double(), lambda t: t * np.nan, lambda t: -t])(
                 tensors[name]
             )
+        record |= {"checksum": checksum(tensors, record)} if "checksum" in record else {}
         save_file(tensors, bad, {"fasthp": json.dumps(record)})
         try:
             field = load_field(bad, "cpu")

@@ -83,9 +83,11 @@ def test_q_and_u_are_as_good_at_the_poles_and_gain_no_b(tmp_path, convention):
     write_iqu(tmp_path / "iqu.fits", coarse * sign, POLCCONV=convention)
     field = fit_field(tmp_path / "iqu.fits", field=[0, 1, 2], device="cpu")
     np.testing.assert_allclose(field.render() * sign, coarse, atol=1e-5)
-    errors = (field.render(128) * sign - truth)[1:]
+    errors = field.render(128) * sign - truth
+    errors /= truth.std(1, keepdims=True)
     polar = np.abs(hp.pix2vec(128, np.arange(12 * 128**2))[2]) > np.cos(np.radians(10))
-    assert rms(errors[:, polar]) < 1.5 * rms(errors[:, ~polar])
+    print(rms(errors[1:, polar]), rms(errors[1:, ~polar]), rms(errors[0, polar]), rms(errors[0, ~polar]))
+    assert rms(errors[1:, polar]) < 1.5 * rms(errors[1:, ~polar])
     b_map = hp.alm2map(hp.map2alm(field.render(128) * sign, lmax=48)[2], 128)
     assert rms(b_map[polar]) < 0.02 * rms(truth[1:])
 

@@ -39,7 +39,7 @@ KINDS = CASES | {
         for name in ("fourier", "positional", "harmonics", "wire")
     },
 }
-SYNCS = 100  # at most, for each map of a fit, however many steps it trains or solves for
+SYNCS = 150  # at most, for each map of a fit, however many steps it trains or solves for
 SMOOTHING_SYNCS = 150
 
 

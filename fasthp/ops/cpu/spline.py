@@ -62,7 +62,7 @@ def _wrapped(cell: int, count: int, stored: int) -> int:
 
 
 @inline
-def _cubic(t: float, first: float, second: float, third: float, fourth: float) -> float:
+def _cubic(t: float, first: float, second: float, third: float, fourth: float) -> Any:
     u = ONE - t
     outer = (u * u * u * first + t * t * t * fourth) * SIXTH
     return outer + (TWO_THIRDS - t * t * (ONE - HALF * t)) * second + (TWO_THIRDS - u * u * (ONE - HALF * u)) * third
