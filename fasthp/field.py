@@ -265,16 +265,14 @@ class _Rendering(Source):
             values = field.at(points, self._time, fill_gaps)
             if not self._totals:
                 return values
-            values, areas = values.double(), solid_angles(self._own, own_pixels(self._own, points))
+            values, areas = values.double(), solid_angles(self._own, points)
             densities = [values[column].nan_to_num(0.0) / areas for column in self._totals]
             return torch.cat([values, torch.stack(densities)])
 
         values = pixel_means(read, self._own, pixels, field.model.batch_size) if self._means else read(pixels)
         values, densities = values.split([len(self.info.columns), len(self._totals)])
         for column, density in zip(self._totals, densities, strict=True):
-            values[column] = (density * solid_angles(pixels.grid, pixels.numbers())).where(
-                values[column].isfinite(), math.nan
-            )
+            values[column] = (density * solid_angles(pixels.grid, pixels)).where(values[column].isfinite(), math.nan)
         if self._means and self._unblended:
             centres = field.at(pixels, self._time, fill_gaps)
             for column in self._unblended:

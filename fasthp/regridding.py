@@ -41,12 +41,14 @@ def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Ten
     return torch.cat(means, 1)
 
 
-def solid_angles(grid: Grid, numbers: Tensor) -> Tensor:
-    """Return the areas of pixels. Scattered points have those of none."""
-    if isinstance(grid, LatLon):
-        rows = torch.from_numpy(grid.row_areas * _mean_area(grid)).to(numbers.device)
-        return rows[numbers.clamp(min=0) // grid.count]
-    return torch.full_like(numbers, _mean_area(grid), dtype=torch.float64)
+def solid_angles(grid: Grid, points: Points) -> Tensor | float:
+    """Return the area of the grid's pixels at these points. Between rows it changes as smoothly as their totals do."""
+    if not isinstance(grid, LatLon):
+        return _mean_area(grid)
+    theta = directions(points).theta.contiguous()
+    rows, areas = (torch.from_numpy(part).to(theta.device) for part in (grid.theta, grid.row_areas * _mean_area(grid)))
+    north = torch.searchsorted(rows[1:-1], theta)
+    return torch.lerp(areas[north], areas[north + 1], ((theta - rows[north]) / rows.diff()[north]).clamp(0, 1))
 
 
 def covers(target: Grid, own: Grid) -> bool:

@@ -129,13 +129,13 @@ class Workbench:
     @cached_property
     def aids(self) -> Any:
         """The default model's teacher and gains."""
-        fit = MapFit(self.model(), self.survey, 0.0)
+        fit = MapFit(self.model(), self.survey, self.survey.bounds([None]))
         self.method().prepare(fit, self.loaded[0], [{}], Monitor([], Mock(), 1))
         return fit.aids
 
     def step(self, preset: str = "default", **changes: Any) -> Any:
         method, (data, survey) = self.method(preset, **changes), self.loaded
-        fit = MapFit(self.model(preset), survey, 0.0, aids=self.aids if preset == "default" else None)
+        fit = MapFit(self.model(preset), survey, [], aids=self.aids if preset == "default" else None)
         step = method.step(fit, data, method.recipe(self.npix), None)
         step.begin(data.window(0), [0], 0)
         return step

@@ -186,7 +186,7 @@ def test_a_damaged_file_is_an_error_and_never_a_crash(gappy, tmp_path):
     gappy[1].save(good)
     with safe_open(good, "pt") as file:
         text = file.metadata()["fasthp"]
-    changes = [("format_version", None, 4), ("architecture", "nside", 8192), ("architecture", "width", "64")]
+    changes = [("format_version", None, 4), ("architecture", "nsides", [8192]), ("architecture", "width", "64")]
     changes += [("architecture", "regions", [[0, 1, 2, 3, 4]]), ("normalisation", "means", []), ("map", "nside", 2)]
     changes += [(key, None, value) for key in ("architecture", "map", "normalisation") for value in (None, 3, [], {})]
     for key, inner, value in changes:

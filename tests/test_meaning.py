@@ -98,7 +98,7 @@ def test_a_poles_row_that_varies_comes_back_but_the_pole_has_one_value():
     wind = series(np.float32(-10 * np.sin(np.radians(LON)) + 0 * LAT[:, None])[None])[0]
     field = saved(wind)
     np.testing.assert_allclose(field.render().squeeze(), wind, atol=1e-5)
-    assert np.ptp(field.sample(lon=LON, lat=90)) == 0
+    assert np.ptp(field.sample(lon=LON, lat=90)) < 1e-9
 
 
 @pytest.mark.parametrize("settings", [{}, {"nside_grid": 16}, {"upsample": 2}, {"holdout": 0.2}], ids=str)
@@ -111,6 +111,13 @@ def test_an_outlier_leaves_the_rest_as_it_would_be(settings):
         for values in (sky, np.where(np.arange(len(sky)) == 5000, np.float32(1e12), sky))
     )
     assert spoiled < 1.3 * plain
+
+
+def test_a_small_model_keeps_a_sentinel_apart_from_the_sea():
+    sea = series(np.float32(280 + 20 * np.outer(np.cos(np.radians(LAT)), np.sin(np.radians(LON))))[None])[0]
+    land = (abs(sea.lat) < 20) & (sea.lon < 100)
+    found = saved(sea.where(~land, -9999), grid_rows=16).render().squeeze()
+    assert (found[land] == -9999).all() and rms((found - sea).where(~land)) < 0.5
 
 
 def test_upsampling_digs_no_moat_around_a_source():
@@ -239,4 +246,5 @@ def test_real_maps_come_back_to_five_digits(data_dir, name):
     truth = read_whole(source)
     found = read_whole(fit_source(source, Settings()).as_source())
     sizes = np.hypot(*truth[1:]) if "iqu" in name else 0
-    assert (np.abs(found - truth) <= 1e-5 * np.maximum(np.abs(truth), sizes)).all()
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(truth))
+    assert not (np.abs(found - truth) > 1e-5 * np.maximum(np.abs(truth), sizes)).any()

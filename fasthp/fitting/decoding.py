@@ -144,7 +144,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
     def prepare(self, fit: MapFit[Decoder], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model, own, teacher = fit.model, self._own_grid, None
         if own is not None:
-            exact = MapFit(own.architecture.build(self.device), fit.survey, 0.0)
+            exact = MapFit(own.architecture.build(self.device), fit.survey, fit.bounds)
             own.place(exact, data, monitor)
             own.smooth(exact, data, priors, monitor)
             teacher = Spline(own.architecture.level, exact.model.tensors()["grid"])
@@ -172,7 +172,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
         for tiles in data.parts():
             cells.sweep(tiles, QUICK)
         for first, means, known in zip(model.values.T, grid.table.T, cells.known(), strict=True):
-            first.copy_(first_guess(grid.levels, means, known, monitor.advance) if known.any() else means)
+            first.copy_(first_guess(grid.levels, means, known, 0.0, monitor.advance) if known.any() else means)
 
     def smooth(self, fit: MapFit[Decoder], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         """A teacher has filled the gaps already."""

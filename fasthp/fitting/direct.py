@@ -3,8 +3,6 @@
 Those features are started by least squares, level by level, and a prior sets the cells that no pixel reaches.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from fasthp.fitting.feed import NormalisedFeed, Tiles
@@ -73,7 +71,7 @@ class DirectMethod(PyramidMethod):
     def smooth(self, fit: MapFit[PyramidModel], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model = fit.model
         if isinstance(self.grid, Scattered):
-            return self._fit_points(model, data, fit.survey.floors, monitor)
+            return self._fit_points(model, data, monitor)
         finest = LevelFit(model, model.pyramid.levels - 1, self.settings.deterministic, monitor.advance)
         for tiles in data.parts():
             finest.weigh(tiles)
@@ -91,13 +89,12 @@ class DirectMethod(PyramidMethod):
         model.set_cell_values(wanted, model.cell_values())
         super().round(fit, data, precision, monitor)
 
-    def _fit_points(self, model: PyramidModel, data: NormalisedFeed, floors: Sequence[float], monitor: Monitor) -> None:
+    def _fit_points(self, model: PyramidModel, data: NormalisedFeed, monitor: Monitor) -> None:
         monitor.advance(note="solving for the cells between the points")
         batches = (batch for part in data.parts() for batch in part.batches(model.batch_size))
         pieces = [(*directions(batch.pixels), batch.values.clone()) for batch in batches]
         theta, phi, targets = (torch.cat(column, -1) for column in zip(*pieces, strict=True))
         values = [
-            fit_to_points(self.architecture.levels, Directions(theta, phi), row, monitor.advance).clamp_(min=floor)
-            for row, floor in zip(targets, floors, strict=True)
+            fit_to_points(self.architecture.levels, Directions(theta, phi), row, monitor.advance) for row in targets
         ]
         model.set_cell_values(torch.stack(values), model.cell_values())

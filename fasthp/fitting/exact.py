@@ -89,18 +89,20 @@ class ExactMethod(Method[Interpolant]):
         smoother, known = Smoother(coarse.rings[0], self.device, monitor.advance), self._known(fit, data, monitor)
         subdivision = Subdivision(coarse, fine, self.device, monitor.advance) if means else None
         for output, (column, start) in enumerate(zip(model.cell_values(), model.cell_values(fine), strict=True)):
-            chosen, floor = priors[output], fit.survey.floors[output]
+            chosen, bounds = priors[output], fit.bounds[output]
             taming = Taming.of(column, known[output]) if known[output].any() else None
             tamed = column if taming is None else taming.apply(column)
             if "upsampling" not in chosen:
-                chosen["upsampling"] = choose_prior(smoother, tamed, known[output], noisy=False)
+                chosen["upsampling"] = choose_prior(
+                    smoother, tamed, known[output], noisy=False, tamed=taming is not None
+                )
             if subdivision is not None:
-                table[:, output] = subdivision.solve(start, column, chosen["upsampling"], floor, taming)
+                table[:, output] = subdivision.solve(start, column, chosen["upsampling"], bounds, taming)
             else:
                 assert isinstance(coarse, EquirectLevels) and isinstance(fine, EquirectLevels)
                 values = between_points(coarse, fine, tamed, chosen["upsampling"])
                 table[:, output] = (values if taming is None else taming.undo(values.clamp_(*tamed.aminmax()))).clamp_(
-                    min=floor
+                    *bounds
                 )
 
     def _known(self, fit: MapFit[Interpolant], data: NormalisedFeed, monitor: Monitor) -> Tensor:

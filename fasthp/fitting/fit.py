@@ -166,7 +166,7 @@ class Fit:
             feed, plan.holdout(step), method.overview_factor, method.normalisation, monitor.advance
         )
         model = method.architecture.build(method.device).randomise(plan.given.seed)
-        fit = MapFit(model, survey, time.perf_counter() - began)
+        fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began)
         self._restore(fit, step)
         self._fits.append(fit)
         for place, column in enumerate(plan.info.columns if step + 1 == plan.models else ()):

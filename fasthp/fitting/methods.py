@@ -23,7 +23,7 @@ from fasthp.models.model import Architecture, Model, Normalisation, time_waves_f
 from fasthp.models.pyramid import PyramidArchitecture, PyramidModel, TableModel
 from fasthp.ops.backend import large_zeros
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.priors.gaps import fill_level
+from fasthp.priors.gaps import fill_gaps
 from fasthp.priors.smoothness import Prior
 from fasthp.sphere.grids import TILE, Grid, Healpix
 from fasthp.sphere.levels import FINEST, EquirectLevels, Levels, keep_finest, one_level_of, pyramid_above
@@ -52,7 +52,8 @@ class MapFit(Generic[Built]):
 
     model: Built
     survey: Survey
-    read_seconds: float
+    bounds: Sequence[tuple[float, float]]  # of each output, in normalised units
+    read_seconds: float = 0.0
     position: Position = field(default_factory=Position)
     finished: list[str] = field(default_factory=list)  # stages
     seconds: float = 0.0  # in those
@@ -268,10 +269,10 @@ def fill_cells(
     """Return `values` [outputs, cells] with the smoothest choice for the cells that are not `known`."""
     monitor.advance(note="solving for the cells between the data")
     filled = values.clone(memory_format=torch.contiguous_format)
-    for column, has_data, floor, chosen in zip(filled, known, fit.survey.floors, priors, strict=True):
+    for column, has_data, bounds, chosen in zip(filled, known, fit.bounds, priors, strict=True):
         if has_data.any() and not has_data.all():
-            smoothest = fill_level(level.only(FINEST), column, has_data, chosen, monitor.advance)
-            column.copy_(column.where(has_data, smoothest.clamp_(min=floor)))
+            smoothest = fill_gaps(level.only(FINEST), column, has_data, chosen, monitor.advance)
+            column.copy_(column.where(has_data, smoothest.clamp_(*bounds)))
     return filled
 
 

@@ -23,7 +23,7 @@ from fasthp.fitting.feed import BLOCKS_A_READ
 from fasthp.fitting.methods import FLOAT, LearnedMethod, Method
 from fasthp.fitting.networks import CoordinateMethod
 from fasthp.fitting.settings import GRID_MODELS, Settings, finest_level, output_grid, pixels_a_cell, pixels_are_means
-from fasthp.fitting.verbatim import keep_classes, keep_zeros
+from fasthp.fitting.verbatim import Fenced, keep_classes, keep_zeros_and_outliers
 from fasthp.io.files import format_size
 from fasthp.io.meaning import Meaning, stated_meanings
 from fasthp.io.source import BLOCK_TILES, MapInfo, Source, Stacked, require_values
@@ -43,10 +43,9 @@ FEWEST_WINDOW_BLOCKS = 4
 MOST_THREADS = 8  # more only wait for the interpreter
 RUNTIME = 300_000_000  # bytes: compilers, libraries loaded later, and what the allocator holds back
 READING = 20_000_000  # the buffer of a thread that reads a file
+GLANCES, GLANCED_TILES = 32, 64  # pieces of a map from which its kind of value is judged
 SURVEYING = 48  # for each value of a piece
 SCORING, SCORED_PIXELS = 96, 1 << 21  # for each value, and the most pixels at a time
-GLANCES, GLANCED_TILES = 32, 16  # pieces of a map from which its kind of value is judged
-MANY_ZEROS = 0.02  # of the values; fewer are not worth their bytes in a model that is not exact anyway
 
 
 class Design(NamedTuple):
@@ -95,6 +94,13 @@ class Plan:
         return _holdout(self.given, self.source.info, step)
 
     @property
+    def output_meanings(self) -> list[Meaning | None]:
+        """A vector's components have none."""
+        paired = {member for pair in self.pairs for member in pair[:2]}
+        own = [None if place in paired else meaning for place, meaning in enumerate(self.meanings)]
+        return own + [None] * len(self.pairs)
+
+    @property
     def lossless(self) -> bool:
         """Whether the field gives back every pixel that it is fitted to."""
         return _is_lossless(self.method, self.precision)
@@ -107,14 +113,21 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     """
     settings, device = given.resolved(source.info.grid), resolve_device(given.device)
     require_values(source)
-    meanings, with_zeros = _first_look(source, settings)
+    glances = _glances(source)
+    meanings = _meanings(source, settings, glances)
     pairs = usable_pairs(source, meanings) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     outputs = embedded(source, pairs) if pairs else source
-    design = choose_design(outputs, settings, device)
-    verbatim = _verbatim(source, design, meanings, with_zeros)
+    design, holdouts = choose_design(outputs, settings, device), partial(_holdout, settings, source.info)
+    verbatim: dict[int, Verbatim] = {}
+    if not (_is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
+        verbatim, fences = keep_zeros_and_outliers(source, meanings, glances, holdouts, settings.max_size)
+        if fences:
+            outputs = embedded(Fenced(source, fences), pairs) if pairs else Fenced(source, fences)
+    classes = _classes(source, design, meanings)
     if settings.max_size is not None:
-        design = choose_design(outputs, settings, device, _budget(source, design, verbatim))
-        verbatim |= _verbatim(source, design, meanings, []) if isinstance(source.info.grid, Scattered) else {}
+        design = choose_design(outputs, settings, device, _budget(source, design, verbatim | classes))
+        classes = _classes(source, design, meanings)  # scattered points may have another grid now
+    verbatim = {column: kept for column, kept in (verbatim | classes).items() if len(kept.values)}
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
     if ranks > 1 and not (design.method.shareable and source.info.steps == 1):
         raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
@@ -201,25 +214,26 @@ def _is_lossless(method: Method, precision: str) -> bool:
     return method.exact and precision == "float32" and method.settings.max_size is None
 
 
-def _first_look(source: Source, settings: Settings) -> tuple[list[Meaning], list[int]]:
-    """From a few blocks, return each column's meaning as far as the plan needs it, and the columns with many zeros."""
-    blocks = source.blocks()
+def _glances(source: Source) -> list[np.ndarray]:
+    """Return each column's valid values in a few places that are spread over the map and its steps."""
+    blocks, parts = source.blocks(), []
     places = np.unique(np.linspace(0, source.info.steps * len(blocks) - 1, GLANCES).round().astype(int)).tolist()
-    glances = []
     for step, block in (divmod(place, len(blocks)) for place in places):
         start, stop = blocks[block]
-        length = stop - start if len(places) < GLANCES else GLANCED_TILES
-        glances.append(source.at(step).read(start, min(start + length, stop)))
-    meanings, with_zeros = stated_meanings(source.info, extensive=settings.extensive), []
-    for column, values in enumerate(np.concatenate(glances, 1)):
-        values, meaning = values[~np.isnan(values)], meanings[column]
+        values = source.at(step).read(start, stop if len(places) < GLANCES else min(start + GLANCED_TILES, stop))
+        parts.append(values[:, :, ::7])
+    return [values[~np.isnan(values)] for values in np.concatenate(parts, 1)]
+
+
+def _meanings(source: Source, settings: Settings, glances: Sequence[np.ndarray]) -> list[Meaning]:
+    """Return each column's meaning, as far as the plan needs it."""
+    meanings = stated_meanings(source.info, extensive=settings.extensive)
+    for column, (meaning, values) in enumerate(zip(meanings, glances, strict=True)):
         if meaning.kind == "angle":
             meanings[column] = meaning.seen(-meaning.turn / 2 if (values < 0).any() else 0.0, 0.0)
         elif meaning.kind == "continuous" and np.isin(values, (0, 1)).all() and _is_binary(source, column):
             meanings[column] = meaning.seen(0.0, 1.0, binary=True)
-        if (values == 0).sum() > MANY_ZEROS * len(values):
-            with_zeros.append(column)
-    return meanings, with_zeros
+    return meanings
 
 
 def _is_binary(source: Source, column: int) -> bool:
@@ -231,19 +245,10 @@ def _is_binary(source: Source, column: int) -> bool:
     return len(seen) == 2
 
 
-def _verbatim(
-    source: Source, design: Design, meanings: Sequence[Meaning], with_zeros: list[int]
-) -> dict[int, Verbatim]:
-    settings, info = design.method.settings, _field_info(source, design)
-    holdouts = partial(_holdout, settings, source.info)
-    classes = [column for column, meaning in enumerate(meanings) if meaning.kind == "class"]
-    verbatim = {column: keep_classes(source, column, holdouts, info.grid) for column in classes}
-    if not (_is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
-        zeros = {column: keep_zeros(source, column, holdouts) for column in with_zeros if column not in classes}
-        # The rest of a field must not give way to its zeros altogether.
-        if settings.max_size is None or verbatim_bytes(zeros.values(), info) < parse_size(settings.max_size) / 2:
-            verbatim |= zeros
-    return {column: kept for column, kept in verbatim.items() if len(kept.values)}
+def _classes(source: Source, design: Design, meanings: Sequence[Meaning]) -> dict[int, Verbatim]:
+    holdouts, grid = partial(_holdout, design.method.settings, source.info), _field_info(source, design).grid
+    columns = (column for column, meaning in enumerate(meanings) if meaning.kind == "class")
+    return {column: keep_classes(source, column, holdouts, grid) for column in columns}
 
 
 def _budget(source: Source, largest: Design, verbatim: Mapping[int, Verbatim]) -> int:

@@ -218,8 +218,8 @@ def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str,
 
 def _meanings(plan: Plan, fits: Sequence[MapFit]) -> list[Meaning]:
     """Add the range that the data show. Between scattered points, nothing tells of values beyond theirs."""
-    paired, meanings = {member for pair in plan.pairs for member in pair[:2]}, list(plan.meanings)
-    for place in set(range(len(meanings))) - paired:
+    meanings = list(plan.meanings)
+    for place in (place for place, meaning in enumerate(plan.output_meanings) if meaning):
         low = min(fit.survey.columns[place].low for fit in fits)
         high = max(fit.survey.columns[place].high for fit in fits)
         meanings[place] = meanings[place].seen(low, high)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from fasthp.errors import InputError
 from fasthp.evaluation.holdout import Holdout
 from fasthp.fitting.feed import Feed, Tiles
+from fasthp.io.meaning import Meaning
 from fasthp.models.coverage import Coverage, find_runs, join_runs
 from fasthp.models.model import Normalisation
 from fasthp.sphere.grids import TILE, Healpix
@@ -65,11 +66,13 @@ class Survey:
     def counts(self) -> list[int]:
         return [column.pixels for column in self.columns]
 
-    @property
-    def floors(self) -> list[float]:
-        """Zero in normalised units for each column that is never negative, and no bound for the others."""
-        columns = zip(self.columns, self.normalisation.means, self.normalisation.scales, strict=True)
-        return [-mean / scale if column.low >= 0 and scale else -math.inf for column, mean, scale in columns]
+    def bounds(self, meanings: Sequence[Meaning | None]) -> list[tuple[float, float]]:
+        """Return each output's range in normalised units. One with no meaning of its own has none."""
+        bounds = []
+        for meaning, column, mean, scale in zip(meanings, self.columns, *astuple(self.normalisation), strict=True):
+            seen = meaning.seen(column.low, column.high) if meaning and scale else Meaning()
+            bounds.append(((seen.low - mean) / (scale or 1), (seen.high - mean) / (scale or 1)))
+        return bounds
 
 
 def survey_map(

@@ -66,13 +66,14 @@ class Contents:
         """Say what the values were taken for."""
         names = [column.name for column in self.info.columns]
         pairs = (pair for pair in self.predictor.pairs if pair.first != pair.second)
-        zeros = {column for column, kept in self.verbatim.items() if kept.everywhere and not kept.values.any()}
+        kept = {
+            column: f"; {int((runs.stops - runs.starts).sum()):,} zeros or outliers are kept as they are"
+            for column, runs in self.verbatim.items()
+            if runs.everywhere and self.meanings[column].kind != "class"
+        }
         return [
             *(f"{names[pair.first]} and {names[pair.second]}: a vector ({pair.kind})" for pair in pairs),
-            *(
-                f"{name}: {self.meanings[place]}" + "; zeros stay zero" * (place in zeros)
-                for place, name in enumerate(names)
-            ),
+            *(f"{name}: {self.meanings[place]}" + kept.get(place, "") for place, name in enumerate(names)),
         ]
 
 

@@ -18,6 +18,7 @@ ZONALS = (0.0, 0.4, 1.5, 5.0)
 NOISES = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 # A higher order would carry slopes far into a large hole.
 DEEP_PRIORS = [Prior(1), Prior(2, tension=1.0), Prior(2, tension=0.1), Prior(2, tension=0.01)]
+DEEP_ZONALS, DEEP_GAIN = (0.0, 2.0, 8.0, 30.0), 0.05  # a few large holes are a small sample, so a bias must clearly pay
 FOLDS = 8  # each hides its own share of the cells
 FEWEST_TRIALS = 30  # hidden cells; with fewer, the choice would be chance
 WHOLE_GRID = 200_000  # cells; a larger grid is judged on patches
@@ -31,7 +32,7 @@ FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior
 FEW_DEEP = 0.01  # of the gaps
 
 
-def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bool) -> Prior:
+def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bool, tamed: bool) -> Prior:
     """Return the best prior for single cells; without `noisy`, the best that passes through the data."""
 
     def scattered(known: Tensor) -> list[Tensor]:
@@ -39,7 +40,7 @@ def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bo
         fold = torch.from_numpy(np.random.default_rng(1).integers(FOLDS, size=len(known))).to(known.device)
         return [fold == index for index in range(min(max(WHOLE_GRID // len(known), 1), FOLDS))]
 
-    error = _trial(smoother, values, known, scattered, RIM_STEPS)
+    error = _trial(smoother, values, known, scattered, RIM_STEPS, tamed)
     if error is None:
         return Prior()
     best = descend([Prior(order) for order in ORDERS], error)
@@ -51,16 +52,22 @@ def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bo
     return best
 
 
-def choose_deep_prior(smoother: Smoother, values: Tensor, known: Tensor) -> Prior:
+def choose_deep_prior(smoother: Smoother, values: Tensor, known: Tensor, *, tamed: bool) -> Prior:
     """Return the best prior for holes like the map's own, which are copied to other places for the trial."""
-    error = _trial(smoother, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS)
-    return DEEP_PRIORS[1] if error is None else descend(DEEP_PRIORS, error)
+    error = _trial(smoother, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS, tamed)
+    if error is None:
+        return DEEP_PRIORS[1]
+    best = descend(DEEP_PRIORS, error)
+    return descend([best._replace(zonal=zonal) for zonal in DEEP_ZONALS], error, DEEP_GAIN)
 
 
 def _trial(
-    whole: Smoother, values: Tensor, known: Tensor, folds: Callable[[Tensor], list[Tensor]], steps: int
+    whole: Smoother, values: Tensor, known: Tensor, folds: Callable[[Tensor], list[Tensor]], steps: int, tamed: bool
 ) -> Callable[[Prior], float] | None:
-    """Return the function that scores a prior, or None if too few cells can be hidden."""
+    """Return the function that scores a prior, or None if too few cells can be hidden.
+
+    On a `tamed` map, squares would let the few misses beside an outlier decide.
+    """
     rings, scored = whole.rings, known
     if rings.cells > WHOLE_GRID:
         rings, cells, inside = _patches(rings, known.cpu().numpy(), np.random.default_rng(0))
@@ -74,7 +81,11 @@ def _trial(
     @cache
     def error(prior: Prior) -> float:
         misses = [
-            (smoother.fill(start, hidden | ~known, prior, steps) - values).where(hidden, 0.0).square().sum()
+            (smoother.fill(start, hidden | ~known, prior, steps) - values)
+            .where(hidden, 0.0)
+            .abs()
+            .pow(0.5 if tamed else 2)
+            .sum()
             for start, hidden in zip(starts, hiddens, strict=True)
         ]
         return float(torch.stack(misses).sum())
@@ -82,11 +93,11 @@ def _trial(
     return error
 
 
-def descend(priors: list[Prior], error: Callable[[Prior], float]) -> Prior:
-    """Go along `priors` for as long as the error falls."""
+def descend(priors: list[Prior], error: Callable[[Prior], float], gain: float = 0.0) -> Prior:
+    """Go along `priors` for as long as the error falls by more than this share."""
     best = priors[0]
     for prior in priors[1:]:
-        if not error(prior) < error(best):
+        if not error(prior) < (1 - gain) * error(best):
             break
         best = prior
     return best
@@ -114,17 +125,44 @@ def _patches(rings: Rings, known: np.ndarray, random: np.random.Generator) -> tu
     return patches, start[ring] + (offset[ring] + place) % rings.count[ring], inside
 
 
-def fill_level(level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick) -> Tensor:
-    """Return `values` [cells] with the smoothest choice for the cells of `level` that are not `known`."""
+def fill_gaps(level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick) -> Tensor:
+    """Return `values` [cells] with the other cells filled. Deep in a hole they stay within the range of the known ones.
+
+    Priors that are not yet among the `chosen` are added to them, so that the steps of a series share them.
+    """
     taming = Taming.of(values, known)
-    filled = first_guess(level, values if taming is None else taming.apply(values), known, tick)
-    filled = fill_gaps(Smoother(level.rings[0], values.device, tick), filled, known, chosen)
-    if taming is not None:  # its way back would magnify an overshoot
-        filled = taming.undo(filled.clamp_(*filled[known].aminmax()))
-    return values.where(known, filled)
+    if taming is None:
+        return _filled(level, values, known, chosen, tick, tamed=False)
+    filled = _filled(level, taming.apply(values), known, chosen, tick, tamed=True)
+    return taming.undo(filled.clamp_(*filled[known].aminmax()))  # its way back would magnify an overshoot
 
 
-def first_guess(level: Levels, values: Tensor, known: Tensor, tick: Tick, steps: int = DEEP_STEPS) -> Tensor:
+def _filled(
+    level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick, *, tamed: bool
+) -> Tensor:
+    smoother, gaps, near = Smoother(level.rings[0], values.device, tick), int((~known).sum()), known
+    low, high = values[known].aminmax()
+    values = values.where(known, values[known].mean())
+    if gaps <= FEW_GAPS:
+        return smoother.fill(values, ~known, Prior(), RIM_STEPS)
+    if "rim" not in chosen:
+        chosen["rim"] = choose_prior(smoother, values, known, noisy=True, tamed=tamed)
+    for _ in range(RIM):
+        near = near | (smoother.laplacian(near.float()) < 0)
+    deep = int((~near).sum())
+    if deep > FEW_DEEP * gaps and "deep" not in chosen:
+        chosen["deep"] = choose_deep_prior(smoother, values, known, tamed=tamed)
+    prior = chosen.get("deep", Prior())
+    values = first_guess(level, values, known, prior.zonal, tick)
+    if deep:
+        values = smoother.fill(values, ~known, prior, DEEP_STEPS)
+        values = torch.where(near, values, values.clamp(low, high))
+    return smoother.fill(values, near & ~known, chosen["rim"], RIM_STEPS)
+
+
+def first_guess(
+    level: Levels, values: Tensor, known: Tensor, zonal: float, tick: Tick, steps: int = DEEP_STEPS
+) -> Tensor:
     """Return `values` [cells] with the other cells taken from a membrane that is solved on the next coarser grid.
 
     The solver crosses about a cell a step. Started so, level by level, it converges in a void of any size.
@@ -138,28 +176,7 @@ def first_guess(level: Levels, values: Tensor, known: Tensor, tick: Tick, steps:
     means, reached = totals / weights.clamp(min=1e-9), weights >= weights.max().clamp(max=REACH)
     if not reached.all():
         steps = min(2 * steps, MOST_COARSE_STEPS)  # they cost a quarter as much
-        means = first_guess(coarse, means, reached, tick, steps)
-        means = Smoother(coarse.rings[0], values.device, tick).fill(means, ~reached, Prior(1), steps)
+        means = first_guess(coarse, means, reached, zonal, tick, steps)
+        means = Smoother(coarse.rings[0], values.device, tick).fill(means, ~reached, Prior(1, zonal=zonal), steps)
     grid.table[:, 0] = means
     return values.where(known, grid.at_cells(level.rings[0])[0])
-
-
-def fill_gaps(smoother: Smoother, values: Tensor, known: Tensor, chosen: dict[str, Prior]) -> Tensor:
-    """Return `values` with the other cells filled. Deep in a hole they stay within the range of the known ones.
-
-    Priors that are not yet among the `chosen` are added to them, so that the steps of a series share them.
-    """
-    gaps, near = int((~known).sum()), known
-    if gaps <= FEW_GAPS:
-        return smoother.fill(values, ~known, Prior(), RIM_STEPS)
-    if "rim" not in chosen:
-        chosen["rim"] = choose_prior(smoother, values, known, noisy=True)
-    for _ in range(RIM):
-        near = near | (smoother.laplacian(near.float()) < 0)
-    if deep := int((~near).sum()):
-        if deep > FEW_DEEP * gaps and "deep" not in chosen:
-            chosen["deep"] = choose_deep_prior(smoother, values, known)
-        low, high = values[known].aminmax()
-        values = smoother.fill(values, ~known, chosen.get("deep", Prior()), DEEP_STEPS)
-        values = torch.where(near, values, values.clamp(low, high))
-    return smoother.fill(values, near & ~known, chosen["rim"], RIM_STEPS)

@@ -6,6 +6,7 @@ whose distances are stretched to suit the gradients around it.
 
 import itertools
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fasthp.kernels.operands import Directions
 from fasthp.ops.backend import add_at, backend_for
 from fasthp.ops.geometry import pyramid_of
 from fasthp.priors.smoothness import Prior, Smoother, Taming, Tick
@@ -31,6 +33,7 @@ HALVING_ORDERS = {1: 1, 2: 3, 3: 3, 4: 3}
 FINER_ORDERS = {1: 2, 2: 2, 3: 2, 4: 3}
 STEPS = 150
 TAMED_ROUNDS = 3
+MOAT = 2.0  # the deepest that is allowed, in usual steps from one pixel to the next
 
 
 def between_points(coarse: EquirectLevels, fine: EquirectLevels, cells: Tensor, prior: Prior) -> Tensor:
@@ -121,24 +124,49 @@ class Subdivision:
     def __init__(self, coarse: Levels, fine: Levels, device: torch.device, tick: Tick) -> None:
         """Both have one grid. A fine cell that lies in no coarse one gets a parent of its own."""
         self._smoother, coarse_cells = Smoother(fine.rings[0], device, tick), coarse.rings[0].cells
-        runs = torch.arange(fine.rings[0].cells, device=device).split(backend_for(device).batch_size)
-        self._parents = torch.cat([_parents(coarse, *pyramid_of(fine, device).centres(0, cells)) for cells in runs])
+        self._coarse, self._fine = pyramid_of(coarse, device), pyramid_of(fine, device)
+        self._parents = torch.cat([_parents(coarse, *centres) for centres in self._centres()])
         orphans = (self._parents < 0).nonzero()[:, 0]
         self._parents[orphans] = coarse_cells + torch.arange(len(orphans), device=device, dtype=torch.int32)
         self._children = torch.bincount(self._parents, minlength=coarse_cells).clamp_(min=1).float()
         self._factor = float(self._children.max())
 
-    def solve(self, start: Tensor, means: Tensor, prior: Prior, floor: float, taming: Taming | None) -> Tensor:
-        """Return fine values, none below `floor`, that have the coarse `means`."""
+    def solve(
+        self, start: Tensor, means: Tensor, prior: Prior, bounds: tuple[float, float], taming: Taming | None
+    ) -> Tensor:
+        """Return fine values within `bounds` that have the coarse `means`."""
         wanted = self._means(start)
         wanted[: len(means)] = means
         order = (HALVING_ORDERS if self._factor <= 4 else FINER_ORDERS)[prior.order]
         prior = Prior(order, 0.0, prior.tension / self._factor, prior.zonal)
         values = self._smoothest(start, wanted, prior) if taming is None else self._tamed(start, wanted, prior, taming)
-        if values.min() < floor:  # what is cut off comes from the rest of the same pixel
-            above = values.sub_(floor).clamp_(min=0)
-            values = floor + above * self._spread((wanted - floor).clamp(min=0) / self._means(above).clamp(min=1e-30))
+        for sign, bound in (-1, bounds[1]), (1, bounds[0]):
+            floors = torch.full_like(wanted, sign * bound)
+            if taming is not None:
+                floors = torch.maximum(floors, self._local_floors(sign * wanted))
+            values = sign * self._not_below(sign * values, sign * wanted, floors)
         return values
+
+    def _not_below(self, values: Tensor, means: Tensor, floors: Tensor) -> Tensor:
+        """What is cut off comes from the rest of the same pixel."""
+        above = values - self._spread(floors)
+        if above.min() >= 0:
+            return values
+        cut = self._spread(self._means((above < 0).float()) > 0)
+        shares = (means - floors).clamp(min=0) / self._means(above.clamp_(min=0)).clamp(min=1e-30)
+        return torch.where(cut, self._spread(floors) + above * self._spread(shares), values)
+
+    def _local_floors(self, means: Tensor) -> Tensor:
+        """Return a little less than the lowest pixel around each: a smooth surface would dig a moat beside a source."""
+        lowest, backend = means.clone(), backend_for(means.device)
+        for parents, centres in zip(self._parents.split(backend.batch_size), self._centres(), strict=True):
+            rows, _ = backend.corners(self._coarse.stencils, self._coarse.samples(centres))
+            lowest.scatter_reduce_(0, parents.long(), means[rows].amin(0), "amin")
+        return lowest - MOAT * (means - lowest).median()
+
+    def _centres(self) -> Iterator[Directions]:
+        runs = torch.arange(self._fine.rows, device=self._fine.device).split(backend_for(self._fine.device).batch_size)
+        return (self._fine.centres(0, cells) for cells in runs)
 
     def _smoothest(self, start: Tensor, means: Tensor, prior: Prior) -> Tensor:
         return self._smoother.constrained(self._centred(start) + self._spread(means), self._centred, prior, STEPS)

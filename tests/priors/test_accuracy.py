@@ -86,7 +86,6 @@ def test_q_and_u_are_as_good_at_the_poles_and_gain_no_b(tmp_path, convention):
     errors = field.render(128) * sign - truth
     errors /= truth.std(1, keepdims=True)
     polar = np.abs(hp.pix2vec(128, np.arange(12 * 128**2))[2]) > np.cos(np.radians(10))
-    print(rms(errors[1:, polar]), rms(errors[1:, ~polar]), rms(errors[0, polar]), rms(errors[0, ~polar]))
     assert rms(errors[1:, polar]) < 1.5 * rms(errors[1:, ~polar])
     b_map = hp.alm2map(hp.map2alm(field.render(128) * sign, lmax=48)[2], 128)
     assert rms(b_map[polar]) < 0.02 * rms(truth[1:])
@@ -106,8 +105,8 @@ def test_winds_cross_the_pole_even_where_its_row_is_constant():
     field = fit_field(data, field=["u10", "v10"], grid_rows=25, device="cpu")
     near = np.array([[90], [89], [-89], [-90]])
     np.testing.assert_allclose(field.sample(lon=lon, lat=near), winds(near, lon), atol=0.02)
-    errors = (field.render() - [u, v])[:, 1:] ** 2
-    expected = np.sqrt(np.average(errors.mean(2), 1, np.cos(np.radians(lat[1:]))))
+    errors, areas = (field.render() - [u, v]) ** 2, -np.diff(np.sin(np.radians(np.r_[90, lat[1:] + 2.5, -90])))
+    expected = np.sqrt(np.average(errors.mean(2), 1, areas))
     np.testing.assert_allclose([score.rmse for score in field.summary.fields.values()], expected, rtol=0.2)
 
 

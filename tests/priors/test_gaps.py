@@ -21,7 +21,7 @@ def test_the_solver_converges_in_a_void_of_half_the_sphere():
     image = rows / 300 + np.cos(2 * np.pi * columns / 800) * np.exp(-decay * rows)
     truth = torch.tensor(np.r_[0, image.ravel(), 0], dtype=torch.float32)
     known = torch.tensor(np.r_[True, ((rows < 30) | (rows > 350)).ravel(), True])
-    start = first_guess(level, truth.where(known, 0.0), known, lambda: None)
+    start = first_guess(level, truth.where(known, 0.0), known, 0.0, lambda: None)
     solved = Smoother(level.rings[0], truth.device).fill(start, ~known, Prior(1), DEEP_STEPS)
     assert (solved - truth).abs().max() < 0.01
 
