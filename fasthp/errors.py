@@ -2,11 +2,19 @@
 
 import math
 import re
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# Torch on a CPU, the loader of libraries and the starter of threads have no type for it.
+_NO_MEMORY = re.compile(
+    "out of memory|can(no|')t allocate memory|bad_alloc|failed to map segment|cannot map zero-fill"
+    "|can't start new thread|memory allocation.* fail",
+    re.IGNORECASE,
+)
 
 
 class InputError(ValueError):
@@ -49,11 +57,37 @@ def parse_size(size: str | int | float) -> int:
 
 @contextmanager
 def explaining_memory_errors() -> Iterator[None]:
-    """Turn a failed allocation into an InputError. On a CPU, torch's has no type of its own."""
+    """Turn a failed allocation into an InputError, even where a library or a reader took it for something else."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory|bad_alloc", cause):
+    except Exception as error:
+        if (failure := _failed_allocation(error)) is None:
             raise
-        raise InputError(f"ran out of memory: choose a coarser grid or a smaller batch ({cause[:200]})") from None
+        cause = str(failure).strip().partition("\n")[0][:200] or type(failure).__name__
+        raise InputError(
+            f"ran out of memory: allow more, or choose a coarser grid or smaller batch ({cause})"
+        ) from None
+
+
+def _failed_allocation(error: BaseException | None) -> BaseException | None:
+    if error is None or isinstance(error, MemoryError):
+        return error
+    if not isinstance(error, InputError) and _NO_MEMORY.search(str(error)):
+        return error
+    return _failed_allocation(error.__cause__ if error.__suppress_context__ else error.__context__)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Make Ctrl-C and SIGTERM wait until the block ends."""
+    in_main = threading.current_thread() is threading.main_thread()  # no other thread is ever interrupted
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if in_main and callable(signal.getsignal(number))]
+    waiting: list[int] = []
+    handlers = {number: signal.signal(number, lambda caught, _: waiting.append(caught)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if waiting:
+            signal.raise_signal(waiting[0])

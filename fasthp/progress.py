@@ -14,13 +14,12 @@ class Progress:
     """Counts pixels done out of `total`, or out of an unknown number if that is None."""
 
     def __init__(self, task: str, total: int | None, *, shown: bool, unit: str = "px") -> None:
-        on_terminal = sys.stderr.isatty()
+        shown = shown and sys.stderr is not None
+        on_terminal = shown and sys.stderr.isatty()
         self._task, self._total, self.done = task, total, 0
         self._logged = shown and not on_terminal
         self._last_line = time.monotonic()
-        self._bar = (
-            tqdm(desc=task, total=total, unit=unit, unit_scale=True, leave=False) if shown and on_terminal else None
-        )
+        self._bar = tqdm(desc=task, total=total, unit=unit, unit_scale=True, leave=False) if on_terminal else None
 
     def advance(self, pixels: int) -> None:
         self.done += pixels

@@ -1,12 +1,16 @@
 """What every command shares: one-line errors and exit status 2."""
 
 import argparse
+import errno
+import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, NoReturn, TextIO, cast
 
 from fasthp.errors import InputError, Interrupted, explaining_memory_errors
+from fasthp.io.files import Command, running
 
 
 class Parser(argparse.ArgumentParser):
@@ -14,6 +18,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(prog=f"fasthp {command}".strip(), description=description, allow_abbrev=False)
+        self._name = command
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {' '.join(message.split())}\n")
@@ -51,10 +56,13 @@ class Parser(argparse.ArgumentParser):
 
     def run(self, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None) -> None:
         """Parse `argv` and call `command`, turning the user's mistakes into one line."""
-        arguments = self.parse_args(argv)
+        with _outliving_readers():
+            self._run(command, self.parse_args(argv))
+
+    def _run(self, command: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> None:
         previous = signal.signal(signal.SIGTERM, _stop)
         try:
-            with explaining_memory_errors():
+            with explaining_memory_errors(), running(Command(self._name, getattr(arguments, "overwrite", False))):
                 command(arguments)
         except (InputError, OSError) as error:
             self.error(str(error))
@@ -64,6 +72,39 @@ class Parser(argparse.ArgumentParser):
             sys.exit(130)
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+class _Messages:
+    """A standard stream that drops its text once nobody reads it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), self._stream.fileno())  # or Python's own last flush would fail too
+            if error.errno not in (errno.EPIPE, errno.EBADF, errno.EIO):
+                raise
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _outliving_readers() -> Iterator[None]:
+    """Let the work go on where stdout or stderr is closed, from the start or by a reader such as `head`."""
+    # An output that took the number of a closed stream would get the messages of C libraries.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    with os.fdopen(descriptor, "w", errors="replace") as nowhere:
+        out, err = (cast(TextIO, _Messages(stream or nowhere)) for stream in (sys.stdout, sys.stderr))
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
 
 
 def map_choices(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -252,4 +253,9 @@ def _free_memory() -> int:
         if (folder / "memory.max").exists() and (most := (folder / "memory.max").read_text().strip()).isdigit():
             counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             free = min(free, int(most) - int(counts["anon"]))
-    return int(0.9 * free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (
+        addresses := resource.getrlimit(resource.RLIMIT_AS)[0]
+    ) != resource.RLIM_INFINITY:  # ulimit -v, for each process
+        free = min(free, addresses - psutil.Process().memory_info().vms)
+    return int(0.9 * free)

@@ -3,14 +3,47 @@
 import ctypes
 import io
 import os
+import re
 import secrets
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from fasthp.errors import InputError
+from fasthp import __version__
+from fasthp.errors import InputError, uninterrupted
+
+
+class Command(NamedTuple):
+    name: str
+    overwrite: bool
+
+
+_command: ContextVar[Command | None] = ContextVar("command", default=None)
+_promised_new: ContextVar[frozenset[Path]] = ContextVar("promised_new", default=frozenset())  # by `check_output`
+
+
+@contextmanager
+def running(command: Command) -> Iterator[None]:
+    """Make all that is written inside the output of `command`."""
+    commanded, promised = _command.set(command), _promised_new.set(frozenset())
+    try:
+        yield
+    finally:
+        _command.reset(commanded)
+        _promised_new.reset(promised)
+
+
+def with_history(entries: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return cards or attributes with a line for the running command. It has no date, so that outputs repeat."""
+    if (command := _command.get()) is None:
+        return entries
+    earlier, line = entries.get(key, ""), f"fasthp {__version__} {command.name}"
+    text = "\n".join(map(str, earlier)) if isinstance(earlier, list) else str(earlier)
+    return entries | {key: text.removesuffix("\n") + "\n" + line if text else line}
 
 
 def is_url(location: str | Path) -> bool:
@@ -66,10 +99,14 @@ def is_zarr_store(path: Path) -> bool:
 
 
 def check_output(path: str | Path, *, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
-    """Raise InputError unless `path` may be written. Call it before the work starts."""
+    """Raise InputError unless `path` may be written. Call it before the work starts.
+
+    Without `overwrite`, the next `atomic_output` of `path` does not replace what appears there meanwhile.
+    """
     target = _follow_links(path)
     for source in inputs:
-        if _holds(_follow_links(source), target) or _holds(target, _follow_links(source)):
+        place = _follow_links(_on_disk(source))
+        if _holds(place, target) or _holds(target, place):
             raise InputError(f"writing {path} would change the input {source}: choose another output")
     if not target.parent.is_dir():
         raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
@@ -78,6 +115,7 @@ def check_output(path: str | Path, *, overwrite: bool, inputs: Iterable[str | Pa
     _check_replaceable(target)
     if target.exists() and not overwrite:
         raise InputError(f"{path} exists: choose another output, or pass --overwrite")
+    _promised_new.set(_promised_new.get() - {target} if overwrite else _promised_new.get() | {target})
 
 
 @contextmanager
@@ -85,12 +123,29 @@ def atomic_output(path: str | Path) -> Iterator[Path]:
     """Yield an unused path beside `path`. The file or folder made there becomes `path` on success only."""
     target = _follow_links(path)
     _check_replaceable(target)
-    temporary = _unused_sibling(target)
+    temporary, put_in = _unused_sibling(target), _swap_in if _may_replace(target) else _add
+    _promised_new.set(_promised_new.get() - {target})
     try:
         yield temporary
-        _swap_in(temporary, target)
+        with uninterrupted():
+            put_in(temporary, target)
     finally:
-        _remove(temporary)
+        with uninterrupted():
+            _remove(temporary)
+
+
+def _may_replace(target: Path) -> bool:
+    """A command's flag outranks the calls that it makes, such as `Field.save`. Its checkpoints replace each other."""
+    if (command := _command.get()) is None:
+        return target not in _promised_new.get()
+    return command.overwrite or target.suffix == ".checkpoint"
+
+
+def _on_disk(location: str | Path) -> str | Path:
+    """Return the path that a local URL names, as fsspec reads it: after any chain, as in `simplecache::file://`."""
+    if not is_url(location):
+        return location
+    return os.path.expanduser(re.sub("^(file|local):(//)?", "", str(location).rpartition("::")[2]))  # noqa: PTH111
 
 
 def _follow_links(path: str | Path) -> Path:
@@ -110,6 +165,28 @@ def _check_replaceable(target: Path) -> None:
 
 def _unused_sibling(target: Path) -> Path:
     return target.with_name(f".unfinished-{secrets.token_hex(6)}{target.suffix}")
+
+
+def _add(new: Path, target: Path) -> None:
+    """Give `new` the name `target`, or if that is taken, a name beside it."""
+    try:
+        if new.is_dir():
+            new.rename(target)  # never replaces a file, or a folder that holds anything
+        else:
+            _name_file(new, target)
+    except OSError:
+        if not target.exists():
+            raise
+        kept = new.rename(target.with_name(f"kept-{secrets.token_hex(3)}-{target.name[-50:]}"))
+        raise InputError(f"{target} appeared during this run and was not replaced: the result is in {kept}") from None
+
+
+def _name_file(new: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(new)
+    except OSError:  # the name is taken, which fails again here, or the disk has no links, as with FAT
+        target.touch(exist_ok=False)
+        new.replace(target)
 
 
 def _swap_in(new: Path, target: Path) -> None:

@@ -14,6 +14,7 @@ from fasthp.io.cf.cells import INDEX_NAMES
 from fasthp.io.cf.output_axes import OutputAxes, output_axes
 from fasthp.io.cf.record import CARDS_KEY, NAME_KEY, Coordinate
 from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes, Picks
+from fasthp.io.files import with_history
 from fasthp.io.ordering import nest_to_ring
 from fasthp.io.source import Source
 from fasthp.io.storage import Storage, listed_rows, plan_storage, stored_rows, unique_names
@@ -42,7 +43,8 @@ class Layout:
         self.sizes = dict.fromkeys(record.dims, 1) | self._frame.sizes
         self.sizes |= {d: n for c in record.coordinates.values() for d, n in zip(c.dims, c.values.shape, strict=True)}
         self.coordinates = {name: self._without_dead_links(c) for name, c in record.coordinates.items()}
-        self.attributes = record.attributes | ({CARDS_KEY: json.dumps(info.cards)} if info.cards else {})
+        cards = {CARDS_KEY: json.dumps(info.cards)} if info.cards else {}
+        self.attributes = with_history(record.attributes, "history") | cards
         names = _variable_names([c.name for c in info.columns], [*self.sizes, *self.coordinates], as_folders)
         storages = plan_storage(source, length=math.prod(self._frame.sizes.values()))
         self.outputs = [self._output(*entry) for entry in zip(range(len(names)), names, storages, strict=True)]

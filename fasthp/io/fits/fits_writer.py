@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 from astropy.io import fits
 
+from fasthp.io.files import with_history
 from fasthp.io.fits.hdus import BLOCK_BYTES, COMMENTARY_KEYS, INDEX_NAMES, descriptive
 from fasthp.io.ordering import blocks_with_progress, nest_to_ring
 from fasthp.io.source import UNSEEN, MapInfo, Source, ordering_name
@@ -124,7 +125,8 @@ def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
     header.update(NAXIS1=sum(storage.dtype.itemsize for storage in storages), NAXIS2=rows, TFIELDS=len(names))
     for number, column in enumerate(zip(names, units, storages, strict=True), 1):
         header.update(_column_cards(number, *column))
-    cards = descriptive(info.cards)  # its OBJECT, the name of what was observed, wins over healpy's
+    cards = with_history(descriptive(info.cards), "HISTORY")
+    # The input's OBJECT, the name of what was observed, wins over healpy's.
     header.update({key: value for key, value in _layout_cards(info).items() if key not in cards})
     with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
         for key, value in cards.items():

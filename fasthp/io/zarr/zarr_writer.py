@@ -1,4 +1,8 @@
-"""Writing a map as a Zarr v3 group that xarray and xdggs understand."""
+"""Writing a map as a Zarr v3 group that xarray and xdggs understand.
+
+zarr writes in a thread of its own, which an interrupted call leaves running: it would make the removed folder again.
+So every call to it is `uninterrupted`.
+"""
 
 import json
 import os
@@ -15,11 +19,12 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
-from fasthp.errors import InputError
+from fasthp.errors import InputError, uninterrupted
 from fasthp.io.cf.cells import INDEX_ATTRIBUTES, grid_attributes
 from fasthp.io.cf.layout import Layout, as_folder_name
 from fasthp.io.cf.record import as_json
 from fasthp.io.cf.variables import Attributes
+from fasthp.io.files import with_history
 from fasthp.io.ordering import blocks_with_progress
 from fasthp.io.source import Column, MapInfo, Source
 from fasthp.io.storage import plan_storage, stored_rows, unique_names
@@ -46,7 +51,8 @@ def write_zarr(source: Source, path: Path, *, progress: bool) -> None:
     stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
     sentinels = [() if storage.sentinel is None else (storage.sentinel,) for storage in storages]
     rows = ((pixels, *values) for pixels, values in stored)
-    _write_store(path, replace(info, columns=columns), rows, len(source.tiles) * TILE, sentinels)
+    info = replace(info, columns=columns, cards=with_history(info.cards, "HISTORY"))
+    _write_store(path, info, rows, len(source.tiles) * TILE, sentinels)
 
 
 def write_exact_zarr(source: TableMap, path: Path, *, progress: bool) -> None:
@@ -61,19 +67,22 @@ def _write_store(
 ) -> None:
     """Write `rows`, which hold at most `most` pixels."""
     names, most = _array_names(info.columns), min(most, info.npix)
-    arrays = [create_array(path / "cell", most, np.dtype(np.int64), INDEX_ATTRIBUTES)]
-    for name, column, missing in zip(names, info.columns, sentinels, strict=True):
-        arrays.append(create_array(path / name, most, np.dtype(column.dtype), _attributes(info, column, name, missing)))
+    with uninterrupted():
+        arrays = [create_array(path / "cell", most, np.dtype(np.int64), INDEX_ATTRIBUTES)]
+        for name, column, missing in zip(names, info.columns, sentinels, strict=True):
+            attributes = _attributes(info, column, name, missing)
+            arrays.append(create_array(path / name, most, np.dtype(column.dtype), attributes))
     length = _fill(arrays, _in_runs(rows, shard_length(most)))
     if not length:
         raise InputError("every pixel of the map is missing, so there is nothing to write")
     if length < most:
         for array in arrays:
-            array.resize((length,))
+            with uninterrupted():
+                array.resize((length,))
     _write_grid(path, info)
     # The group comes last, so that an interrupted store does not open.
     record: dict[str, Any] = {"version": FORMAT_VERSION, "map": info.to_json(), "arrays": names}
-    _finish(path, {RECORD_KEY: record})
+    _finish(path, with_history({RECORD_KEY: record}, "history"))
 
 
 def _write_layout(layout: Layout, path: Path, progress: bool) -> None:
@@ -82,7 +91,8 @@ def _write_layout(layout: Layout, path: Path, progress: bool) -> None:
         values = coordinate.values
         chunks = [min(size, CHUNK_LENGTH) for size in values.shape]
         dtype = str if values.dtype.kind == "O" else values.dtype
-        _create(path / name, coordinate.dims, values.shape, chunks, dtype, coordinate.attributes)[...] = values
+        with uninterrupted():
+            _create(path / name, coordinate.dims, values.shape, chunks, dtype, coordinate.attributes)[...] = values
     arrays = {}
     for output in layout.outputs:
         shape, sentinel = [layout.sizes[dim] for dim in output.dims], output.storage.sentinel
@@ -90,10 +100,12 @@ def _write_layout(layout: Layout, path: Path, progress: bool) -> None:
         attributes = output.attributes | ({} if sentinel is None else {"_FillValue": sentinel})
         arrays[output.name] = _create(path / output.name, output.dims, shape, chunks, output.storage.dtype, attributes)
     for output, key, values in layout.slabs(progress=progress):
-        arrays[output.name][key] = values
+        with uninterrupted():
+            arrays[output.name][key] = values
     _finish(path, layout.attributes)
 
 
+@uninterrupted()
 def _create(
     folder: Path, dims: Sequence[str], shape: Sequence[int], chunks: Sequence[int], dtype: Any, attributes: Attributes
 ) -> zarr.Array:
@@ -113,6 +125,7 @@ def _plain(attributes: Attributes) -> Attributes:
     return json.loads(json.dumps(attributes, default=as_json))
 
 
+@uninterrupted()
 def _finish(path: Path, attributes: Attributes) -> None:
     zarr.open_group(path, mode="a", zarr_format=3, attributes=_plain(attributes))
     with warnings.catch_warnings(action="ignore"):  # zarr calls this unofficial, and xarray warns without it
@@ -169,6 +182,7 @@ def _attributes(info: MapInfo, column: Column, name: str, sentinels: tuple[int, 
     return attributes
 
 
+@uninterrupted()
 def _write_grid(path: Path, info: MapInfo) -> None:
     crs, for_xdggs = grid_attributes(Healpix(info.nside, info.stored_nest))
     if for_xdggs:
@@ -180,10 +194,15 @@ def consume_in_threads(consume: Callable[[Piece], None], pieces: Iterable[Piece]
     """Call `consume` on each piece in other threads, while this one makes the next. Few pieces wait at a time."""
     threads = min(most_threads, os.cpu_count() or 1)
     running: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         for piece in pieces:
             if len(running) == threads:
                 running.popleft().result()
-            running.append(pool.submit(consume, piece))
+            with uninterrupted():  # the pool waits only for a thread that it has finished starting
+                running.append(pool.submit(consume, piece))
         for future in running:
             future.result()
+    finally:
+        with uninterrupted():
+            pool.shutdown()
