@@ -267,6 +267,25 @@ def test_multiorder_map_is_read_flat(tmp_path):
     assert_array_equal(values_of(path, multiorder_nside=1)[0], [3, np.nan, *range(2, 12)])
 
 
+@pytest.mark.parametrize("nside", [1, 2, 4, 8])
+def test_multiorder_totals_keep_their_sum_and_classes_stay_whole(tmp_path, nside):
+    # Base pixel 0 has three cells of order 1, and then four of order 2.
+    uniq, areas = [*range(5, 16), 16, 17, 18, *range(76, 80)], [16] * 11 + [4] * 3 + [1] * 4
+    counts, classes = np.arange(18) ** 2, [9] * 11 + [7, 7, 3] + [1, 1, 1, 7]
+    totals = {"A": ("D", "pix-1"), "B": ("E", "count"), "NHITS": ("J", None), "PROB": ("D", None)}
+    columns = [fits.Column(name, *form, array=counts) for name, form in totals.items()]
+    columns += [fits.Column("COUNTS", "D", "count sr-1", array=counts), fits.Column("REGION", "I", array=classes)]
+    columns += [fits.Column("OK", "L", array=np.equal(classes, 7)), fits.Column("UNIQ", "K", array=uniq)]
+    path = save(tmp_path / "map.fits", table(columns, ORDERING="NUNIQ"))
+    *sums, density, region, ok = values_of(path, all_fields=True, multiorder_nside=nside)
+    assert_allclose(np.sum(sums, 1), counts.sum())
+    assert_allclose(np.reshape(sums, (4, 12, -1))[:, 5], counts[4] / nside**2)
+    assert_allclose(density.mean(), np.average(counts, weights=areas))
+    expected = {1: [7], 2: [7, 7, 3, 1]}.get(nside) or np.repeat([7] * 8 + [3] * 4 + [1, 1, 1, 7], nside**2 // 16)
+    assert_array_equal(region[: nside**2], expected)
+    assert_array_equal(ok, region == 7)
+
+
 @pytest.mark.parametrize(
     ("cards", "message"),
     [

@@ -1,5 +1,6 @@
 """HEALPix maps in FITS binary tables, flat or multi-order."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +9,16 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.fits.hdus import INDEX_NAMES, FitsColumn, FitsFile, FitsTable, Hdu, descriptive
-from fasthp.io.source import MapInfo, check_nside
+from fasthp.io.meaning import KINDS, Meaning, stated_meanings
+from fasthp.io.source import Column, MapInfo, check_nside
 from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, nside_of, whole_number
 from fasthp.sphere.grids import Healpix
 
 _INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
 DEFAULT_MAX_NSIDE = 512
 _FIRST_UNIQ = 4 ** np.arange(1, 32)  # of each order from 0 to 30: uniq = 4^(order + 1) + pixel
+_COUNT_UNIT = re.compile(r"(ct|cts|counts?|ph|photons?|events?|hits?)(\s*(/\s*s|s\W*-1))?")
+_COUNT_NAME = re.compile(r"(.*_)?(n?counts?|n?hits?|n_?(obs|events?|src|sources?|gal|stars?))|prob(ability)?")
 
 
 class FitsMap(StoredMap):
@@ -106,15 +110,17 @@ class FitsMap(StoredMap):
         finest = 1 << int(orders.max())
         nside = min(finest, DEFAULT_MAX_NSIDE) if nside is None else nside
         check_nside(nside, nest=True)
-        flat = []
-        for column, stored in zip(chosen, self._whole(chosen), strict=True):
-            dtype = column.column.float_dtype
-            values = flatten(orders, pixels, column.coding.floats(stored, dtype), nside)
-            flat.append(values.astype(dtype, copy=False))
+        meanings = stated_meanings(MapInfo(Healpix(nside), tuple(c.column for c in chosen)))
+        flat, notes = [], [f"multi-order map with cells down to Nside {finest}, read flat at Nside {nside}"]
+        for column, meaning, stored in zip(chosen, meanings, self._whole(chosen), strict=True):
+            values = column.coding.floats(stored, column.column.float_dtype)
+            kind = _kind(column.column, meaning, values)
+            flat.append(flatten(orders, pixels, values, nside, kind).astype(values.dtype, copy=False))
+            notes += [f"{column.column.name} is flattened as {KINDS[kind]}"] * (kind != "continuous")
         columns = tuple(replace(c.column, dtype=values.dtype.name) for c, values in zip(chosen, flat, strict=True))
         info = MapInfo(Healpix(nside), columns, cards=descriptive(self._cards))
         source = TableMap(info, ArrayTable(flat), [Coding(values.dtype) for values in flat], nest=True)
-        source.notes = (f"multi-order map with cells down to Nside {finest}, read flat at Nside {nside}",)
+        source.notes = tuple(notes)
         return source
 
 
@@ -146,17 +152,48 @@ def split_uniq(uniq: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return orders, uniq - _FIRST_UNIQ[orders]
 
 
-def flatten(orders: np.ndarray, pixels: np.ndarray, values: np.ndarray, nside: int) -> np.ndarray:
-    """Return a full-sky NESTED map: in each pixel, the mean by area of the cells that have a value there."""
+def _kind(column: Column, stated: Meaning, values: np.ndarray) -> str:
+    """Return how a multi-order column is flattened. FITS has no card for it, so its name and type count too."""
+    unit = column.unit.strip().lower()
+    if stated.kind != "continuous":
+        return stated.kind
+    if _COUNT_UNIT.fullmatch(unit) if unit else _COUNT_NAME.fullmatch(column.name.lower()):
+        return "total"
+    is_label = np.dtype(column.dtype).kind in "iu" or np.isin(values[~np.isnan(values)], (0, 1)).all()
+    return "class" if is_label and not unit else "continuous"
+
+
+def flatten(orders: np.ndarray, pixels: np.ndarray, values: np.ndarray, nside: int, kind: str) -> np.ndarray:
+    """Return a full-sky NESTED map, from the cells that have a value in each pixel.
+
+    That is their mean by area, or for totals the sum of their parts inside it, or the class with the most area.
+    """
     flat_order = nside.bit_length() - 1
-    total, area = np.zeros((2, 12 * nside**2))
     known = ~np.isnan(values)
-    for order in np.unique(orders[known]).tolist():
-        chosen = known & (orders == order)
+    orders, pixels, values = orders[known], pixels[known], values[known]
+    if kind == "class" and len(values):
+        orders, pixels, values = _commonest(orders, pixels, values, flat_order)
+    total, area = np.zeros((2, 12 * nside**2))
+    for order in np.unique(orders).tolist():
+        chosen = orders == order
         finer_by = max(order - flat_order, 0)
         children = 4 ** max(flat_order - order, 0)
         rows, share = pixels[chosen] >> 2 * finer_by, 0.25**finer_by
-        np.add.at(total.reshape(-1, children), rows, values[chosen, None] * share)
+        weight = 1 / children if kind == "total" else share
+        np.add.at(total.reshape(-1, children), rows, values[chosen, None].astype(np.float64) * weight)
         np.add.at(area.reshape(-1, children), rows, share)
     with np.errstate(invalid="ignore"):  # 0 / 0 is the NaN of a pixel with no value
-        return np.divide(total, area, out=total)
+        return np.divide(total, area > 0 if kind == "total" else area, out=total)
+
+
+def _commonest(
+    orders: np.ndarray, pixels: np.ndarray, values: np.ndarray, flat_order: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return cells no finer than `flat_order`, each with the class that has the most area in it."""
+    finer_by = (orders - flat_order).clip(0)
+    uniq = _FIRST_UNIQ[orders - finer_by] + (pixels >> 2 * finer_by)
+    classes, labels = np.unique(values, return_inverse=True)
+    pairs, pair_of_cell = np.unique(uniq * len(classes) + labels, return_inverse=True)
+    largest_first = pairs[np.argsort(-np.bincount(pair_of_cell, 0.25**finer_by), kind="stable")]
+    cells, winners = np.unique(largest_first // len(classes), return_index=True)
+    return (*split_uniq(cells), classes[largest_first[winners] % len(classes)])
