@@ -17,17 +17,19 @@ from fasthp.sphere.grids import TILE
 # healpy's tolerance, which also catches a float32 UNSEEN that was widened to float64.
 _UNSEEN_LOW, _UNSEEN_HIGH = UNSEEN * (1 + 1e-5), UNSEEN * (1 - 1e-5)
 _IS_NESTED = {"ring": False, "nest": True, "nested": True}
+ANY_NUMBER = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
 class Coding:
-    """A value is `stored * scale + offset`, and is missing where the stored number is one of `fills`."""
+    """A value is `stored * scale + offset`, and is missing where the stored number is in `fills` or not `valid`."""
 
     stored: np.dtype
     fills: tuple[float, ...] = ()
     scale: float = 1
     offset: float = 0
     logical: bool = False  # FITS stores truth as the letters T and F
+    valid: tuple[float, float] = ANY_NUMBER  # the least and the greatest stored number
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -43,14 +45,22 @@ class Coding:
         """The integers that mean missing in the result of `exact`."""
         return tuple(int(fill) + int(self.offset) for fill in self._fills) if self.dtype.kind in "iu" else ()
 
+    @property
+    def valid_values(self) -> tuple[float, float]:
+        """`valid`, unpacked."""
+        low, high = sorted(float(limit) * self.scale + self.offset for limit in self.valid)
+        return low, high
+
     def is_plain(self, dtype: np.dtype) -> bool:
         """Whether the stored numbers are the values, of this float type, but for `blank_unusable`."""
-        return self.dtype == dtype and not self._packed and not self._fills
+        return self.dtype == dtype and not self._packed and not self._fills and self.valid == ANY_NUMBER
 
     def exact(self, stored: np.ndarray) -> np.ndarray:
         """Return the values as a new array of `dtype`. Missing floats are NaN; integers keep their sentinels."""
         if self.logical:
             return stored == ord("T")
+        if self.valid != ANY_NUMBER and (invalid := (stored < self.valid[0]) | (stored > self.valid[1])).any():
+            stored = np.where(invalid, self.stored.type(np.nan if self.stored.kind == "f" else self._fills[0]), stored)
         values = stored.astype(self.dtype)
         if self._flips_sign:
             values ^= self.dtype.type(self.offset)
@@ -97,7 +107,9 @@ class Coding:
         """The fills that the stored type can hold, less those which `blank_unusable` finds anyway."""
         if self.stored.kind in "iu":
             limits = np.iinfo(self.stored)
-            return tuple(int(fill) for fill in self.fills if limits.min <= fill <= limits.max and fill == int(fill))
+            held = [int(fill) for fill in self.fills if limits.min <= fill <= limits.max and fill == int(fill)]
+            invalid = [end for end in (limits.min, limits.max) if not self.valid[0] <= end <= self.valid[1]]
+            return tuple(held or invalid[:1])  # an invalid integer needs a mark too
         largest = float(np.finfo(self.stored).max) if self.stored.kind == "f" else -1
         return tuple(fill for fill in self.fills if abs(fill) <= largest and (self._packed or fill != UNSEEN))
 

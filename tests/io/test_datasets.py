@@ -130,7 +130,7 @@ def test_cell_means(methods, means):
 def test_packing_and_fill_values(tmp_path, suffix, dtype, gap, attributes, scale):
     stored = np.array([[0, 1, 2], [3, 4, gap]], dtype)
     dataset = xr.Dataset(
-        {"t": (("lat", "lon"), stored, attributes | {"valid_range": [0, 2]})}, {"lat": [9, 0], "lon": [0, 1, 2]}
+        {"t": (("lat", "lon"), stored, attributes | {"valid_range": [0, 4]})}, {"lat": [9, 0], "lon": [0, 1, 2]}
     )
     path = save(dataset, tmp_path, suffix, encoding={} if "_FillValue" in attributes else {"t": {"_FillValue": None}})
     expected = scale * np.array([0, 1, 2, 3, 4, np.nan])

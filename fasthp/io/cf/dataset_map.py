@@ -15,7 +15,7 @@ from fasthp.io.cf.cells import Cells, describes_healpix
 from fasthp.io.cf.record import CARDS_KEY, MAX_COORDINATE_SIZE, NAME_KEY, Coordinate, Record
 from fasthp.io.cf.selection import TimeAxis, exact_values, list_values, select
 from fasthp.io.cf.step_tables import Arrangement, StepReader, StepTable
-from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes, Group, Picks, Variable
+from fasthp.io.cf.variables import BOUNDS_KEYS, VALID_KEYS, Attributes, Group, Picks, Variable
 from fasthp.io.source import (
     Cards,
     Column,
@@ -31,7 +31,7 @@ from fasthp.io.table import Choices, StoredMap, TableMap, list_columns, nside_of
 from fasthp.sphere.grids import Grid, Healpix
 
 _PACKING_KEYS = {"scale_factor", "add_offset", "missing_value", "dtype", "least_significant_digit"}
-_RANGE_KEYS = {"valid_range", "valid_min", "valid_max", "actual_range", "unpacked_valid_range", "vmin", "vmax"}
+_RANGE_KEYS = {*VALID_KEYS, "actual_range", "unpacked_valid_range", "vmin", "vmax"}
 _LINK_KEYS = {"coordinates", "ancillary_variables", CARDS_KEY, NAME_KEY}
 
 
@@ -79,7 +79,7 @@ class DatasetMap(StoredMap):
         partial = isinstance(grid, Healpix) and space.size < grid.size
         record = self._record(chosen, tuple(sizes), grid, arrangement, axis)
         info = MapInfo(grid, self._columns(chosen), partial, self._cards(), None, record.to_json())
-        readers, codings = [StepReader(variable, arrangement) for variable in chosen], [v.coding for v in chosen]
+        readers, codings = [StepReader(variable, arrangement) for variable in chosen], [v.map_coding for v in chosen]
         nest = not isinstance(grid, Healpix) or grid.nest
 
         def open_step(step: int) -> Source:
@@ -179,6 +179,7 @@ class DatasetMap(StoredMap):
             {self._name(v): _lasting(v.attributes, _PACKING_KEYS | _RANGE_KEYS | {"units"}) for v in chosen},
             {self._name(v): lacked for v in chosen if (lacked := [dim for dim in dims if dim not in v.dims])},
             _lasting(self._group.attributes, set()),
+            {self._name(v): limits for v in chosen if (limits := _declared_range(v)) != [None, None]},
         )
 
     def _coordinates(self, chosen: Sequence[Variable], dims: Sequence[str], how: Arrangement) -> dict[str, Coordinate]:
@@ -202,6 +203,10 @@ def _coordinate(variable: Variable, picks: Picks, *, whole: bool = False) -> Coo
     """`whole` says that no output has only a part of it."""
     stale = _PACKING_KEYS - {"dtype"} | (set() if whole else {"actual_range"})
     return Coordinate(variable.dims, exact_values(variable, picks), _lasting(variable.attributes, stale))
+
+
+def _declared_range(variable: Variable) -> list[float | None]:
+    return [limit if math.isfinite(limit) else None for limit in variable.map_coding.valid_values]
 
 
 def _lasting(attributes: Attributes, stale: set[str]) -> Attributes:

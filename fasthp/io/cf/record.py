@@ -36,6 +36,7 @@ class Record:
     variables: dict[str, Attributes] = field(default_factory=dict)  # by column
     lacks: dict[str, list[str]] = field(default_factory=dict)  # by column, the dimensions that only others have
     attributes: Attributes = field(default_factory=dict)
+    ranges: dict[str, list[float | None]] = field(default_factory=dict)  # by column, the declared limits, unpacked
 
     def to_json(self) -> dict[str, Any]:
         coordinates = {
@@ -52,7 +53,7 @@ class Record:
             "variables": {name: _pack_attributes(attributes) for name, attributes in self.variables.items()},
             "lacks": self.lacks,
             "attributes": _pack_attributes(self.attributes),
-        }
+        } | ({"ranges": self.ranges} if self.ranges else {})
 
     @classmethod
     def from_json(cls, dataset: dict[str, Any]) -> Self:
@@ -69,6 +70,7 @@ class Record:
                 {name: _unpack_attributes(attributes) for name, attributes in dataset["variables"].items()},
                 {name: list(dims) for name, dims in dataset["lacks"].items()},
                 _unpack_attributes(dataset["attributes"]),
+                {name: _unpack_range(*limits) for name, limits in dataset.get("ranges", {}).items()},
             )
             record._check()
         except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError, zlib.error) as error:
@@ -100,6 +102,10 @@ def _unpack_coordinate(dims: list[str], values: dict[str, Any], attributes: Attr
     if array.ndim != len(dims):
         raise ValueError("a coordinate has the wrong shape")
     return Coordinate(tuple(map(str, dims)), array, _unpack_attributes(attributes))
+
+
+def _unpack_range(low: float | None, high: float | None) -> list[float | None]:
+    return [None if limit is None else float(limit) for limit in (low, high)]
 
 
 def _pack(values: np.ndarray) -> dict[str, Any]:

@@ -1,20 +1,22 @@
 """Named arrays with named dimensions, as stored: what NetCDF, Zarr, GRIB and xarray objects share."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.table import Coding
+from fasthp.io.table import ANY_NUMBER, Coding
 
 Attributes = dict[str, Any]
 Picks = Mapping[str, slice]  # of dimensions; the others are taken whole
 
 BOUNDS_KEYS = ("bounds", "climatology")
+VALID_KEYS = ("valid_range", "valid_min", "valid_max")
 _NETCDF_FILL = 9.969209968386869e36  # what NetCDF gives for floats that were never written
 
 
@@ -61,6 +63,20 @@ class Variable:
             fills += [_NETCDF_FILL] * ("_FillValue" not in self.attributes)
         scale, offset = (_numbers(self.attributes.get(key)) for key in ("scale_factor", "add_offset"))
         return Coding(stored, tuple(dict.fromkeys(fills)), scale[0] if scale else 1, offset[0] if offset else 0)
+
+    @cached_property
+    def map_coding(self) -> Coding:
+        """`coding` with the valid range. Coordinates go without: longitudes often outlive theirs."""
+        both, least, most = (self._limits(key) for key in VALID_KEYS)
+        low, high = both if len(both) == 2 else (min(least, default=-math.inf), max(most, default=math.inf))
+        return replace(self.coding, valid=(low, high) if low <= high else ANY_NUMBER)
+
+    def _limits(self, key: str) -> list[float]:
+        """Return an attribute as stored numbers. Like netCDF4, take none that the stored type would change."""
+        stated = _numbers(self.attributes.get(key))
+        with np.errstate(all="ignore"):
+            cast = np.array(stated).astype(self.dtype)
+        return cast.astype(self.coding.stored).tolist() if cast.tolist() == stated and self.dtype.kind != "b" else []
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import mmap
 import tempfile
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ import xarray as xr
 
 from fasthp.errors import InputError
 from fasthp.io.cf.dataset_map import DatasetMap
-from fasthp.io.cf.variables import BOUNDS_KEYS, Group, Variable
+from fasthp.io.cf.variables import BOUNDS_KEYS, VALID_KEYS, Attributes, Group, Variable
+from fasthp.io.source import is_numeric
 
 # fasthp unpacks the values itself, and keeps times as the numbers that they are.
 _AS_STORED: dict[str, Any] = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta", "cache"), False)
@@ -56,7 +58,28 @@ def open_grib(path: Path) -> list[DatasetMap]:
 def open_object(data: xr.Dataset | xr.DataArray) -> DatasetMap:
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name="MAP" if data.name is None or data.name in data.coords else data.name)
-    return DatasetMap(_group(data), "xarray object")
+    group = _group(data)
+    variables = {str(name): _with_decoded_range(group.variables[str(name)], v.encoding) for name, v in data.items()}
+    return DatasetMap(replace(group, variables=group.variables | variables), "xarray object")
+
+
+def _with_decoded_range(variable: Variable, encoding: Attributes) -> Variable:
+    """xarray unpacks the values, and leaves their valid range packed."""
+    stated = {key: value for key, value in variable.attributes.items() if key in VALID_KEYS}
+    others = {key: value for key, value in variable.attributes.items() if key not in stated}
+    packing = {key: encoding[key] for key in ("scale_factor", "add_offset", "_Unsigned") if key in encoding}
+    if stated and packing and is_numeric(variable.dtype):
+        packed = replace(variable, dtype=np.dtype(encoding.get("dtype", variable.dtype)), attributes=stated | packing)
+        limits = np.array(packed.map_coding.valid, variable.dtype if variable.dtype.kind == "f" else float)
+        limits *= packing.get("scale_factor", 1)  # in place, to round as the values did
+        limits += packing.get("add_offset", 0)
+        low, high = np.sort(limits).tolist()
+        return replace(variable, attributes=others | {"valid_min": low, "valid_max": high})
+    # Arithmetic forgets the packing. Short integers that bound floats are what is left of it, in an unknown unit.
+    stale = any(np.asarray(limit).dtype.kind in "iu" and np.asarray(limit).itemsize < 8 for limit in stated.values())
+    if stale and variable.dtype.kind == "f" and "dtype" not in encoding:
+        return replace(variable, attributes=others)
+    return variable
 
 
 def _group(data: xr.Dataset) -> Group:

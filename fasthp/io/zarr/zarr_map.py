@@ -67,7 +67,7 @@ class _ConvertedMap(DatasetMap):
             partial=self._original.partial or space.size < grid.size,
         )
         spans = [self._readers.get(variable.name) or partial(_read_span, variable) for variable in chosen]
-        codings = [variable.coding for variable in chosen]
+        codings = [variable.map_coding for variable in chosen]
         return TableMap(info, _ShardTable(space.size, spans), codings, nest=grid.nest, pixels=pixels)
 
 
