@@ -49,9 +49,14 @@ def _line(name: str, figures: dict[str, Any]) -> str:
     if not figures["pixels"]:
         return f"{name}: no value to compare"
     parts = [f"RMSE {figures['rmse']:.4g} {figures['unit']}".rstrip(), f"maximum error {figures['max_error']:.4g}"]
-    if figures["psnr"] is not None:
+    if figures["exact"]:
+        parts.append("exact to rounding" if figures["rmse"] else "exact")
+    elif figures["psnr"] is not None:
         parts.append(f"PSNR {figures['psnr']:.2f} dB")
-    if figures["spectrum"]:
+    if worst := figures["worst_region"]:
+        place = f"lon {worst['longitude']:.0f}, lat {worst['latitude']:.0f}"
+        parts.append(f"worst region's RMSE {100 * worst['relative_rmse']:.4g}% of its own spread (at {place})")
+    if figures["spectrum"] and not figures["spectrum"]["hides_worst_region"]:
         multipole = figures["spectrum"]["right_to_multipole"]
         parts.append(f"spectrum right to 1% up to l = {multipole}" if multipole else "spectrum over 1% off at l = 2")
     return f"{name}: {', '.join(parts)}"

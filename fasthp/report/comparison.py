@@ -17,6 +17,7 @@ from fasthp.evaluation.neighbours import BLOCK
 from fasthp.io.source import Source, tile_pixels
 from fasthp.progress import Progress
 from fasthp.report.pairing import Pairing
+from fasthp.report.regions import Regions, regions_at
 from fasthp.report.views import Extent
 from fasthp.sphere.grids import TILE, Grid
 
@@ -33,6 +34,7 @@ class Tally:
     def __init__(self, steps: int) -> None:
         self.by_step = [Errors()] * steps
         self.known = 0  # values of the input, whether the result has them or not
+        self.regions = Regions()
         self._bound = 0.0
         self._bins = np.zeros(2 * _FINE_BINS)
         self._bands = np.zeros((3, BANDS))  # area, and its products with the error and the squared error
@@ -151,9 +153,11 @@ def compare(pair: Pairing, shown_step: int, window: Extent, files: ExitStack, *,
                 truths = truth.read(start, stop).reshape(len(tallies), -1)
                 results = result.read(tiles)[list(pair.columns)]
                 pixels = tile_pixels(tiles).clip(max=info.npix - 1)
-                areas, bands = info.grid.areas(pixels), window.bands(info.grid.centres(pixels)[0], BANDS)
+                theta, phi = info.grid.centres(pixels)
+                areas, bands, regions = info.grid.areas(pixels), window.bands(theta, BANDS), regions_at(theta, phi)
                 for column, tally in enumerate(tallies):
                     tally.add(step, truths[column], results[column], areas, bands)
+                    tally.regions.add(truths[column], results[column], areas, regions)
                     if step == shown_step and column < len(kept):
                         kept[column].append(truths[column], results[column])
                 bar.advance(len(pixels))

@@ -17,16 +17,22 @@ from fasthp.report.views import Extent
 
 Figures = dict[str, Any]
 
+_ROUNDING = 1e-6  # of the values' size: a few steps of float32
+_NEGLIGIBLE = 1e-3  # of a spread
+_SPOILT = 0.1  # of a region's spread: such an error has about 1% of its power
+_HIDDEN = 3  # times the whole map's relative error
+
 
 def field_figures(column: Column, tally: Tally, info: MapInfo, window: Extent) -> Figures:
-    errors, by_time = tally.errors, None
+    errors, worst, by_time = tally.errors, tally.regions.worst(), None
     if info.times is not None:
-        steps = [_error_figures(step) for step in tally.by_step]
+        steps = [_error_figures(step, worst) for step in tally.by_step]
         labels = [format_time(time, info.times) for time in info.times.values]
         by_time = {"time": info.times.values, "label": labels} | {key: [s[key] for s in steps] for key in steps[0]}
     return {
         "unit": column.unit,
-        **_error_figures(errors),
+        **_error_figures(errors, worst),
+        "worst_region": worst,
         "relative_rmse": errors.rmse / errors.std if errors.std else None,
         **{key: getattr(errors, key) for key in ("mean", "std", "low", "high")},
         "missing_in_input": info.npix * info.steps - tally.known,
@@ -36,6 +42,12 @@ def field_figures(column: Column, tally: Tally, info: MapInfo, window: Extent) -
         "by_time": by_time,
         "spectrum": None,
     }
+
+
+def hides_worst_region(field: Figures) -> bool:
+    """Whether a region is spoilt that weighs too little to show in the whole map's figures."""
+    worst, whole = field["worst_region"], field["relative_rmse"] or 0
+    return worst is not None and bool(whole < 1 and worst["relative_rmse"] > max(_SPOILT, _HIDDEN * whole))
 
 
 def input_figures(data: Any, info: MapInfo, comparison: Comparison) -> Figures:
@@ -96,8 +108,12 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _error_figures(errors: Errors) -> Figures:
-    return {key: getattr(errors, key) for key in ("pixels", "rmse", "mae", "bias", "max_error", "psnr")}
+def _error_figures(errors: Errors, worst: Figures | None) -> Figures:
+    """The PSNR of an exact result would measure only the rounding of its type."""
+    rounded = errors.rmse <= min(_ROUNDING * math.hypot(errors.mean, errors.std), _NEGLIGIBLE * errors.std)
+    exact = errors.rmse == 0 or (rounded and (worst is None or bool(worst["relative_rmse"] <= _NEGLIGIBLE)))
+    figures = {key: getattr(errors, key) for key in ("pixels", "rmse", "mae", "bias", "max_error")}
+    return figures | {"exact": exact, "psnr": None if exact else errors.psnr}
 
 
 def _file_figures(given: Any, otherwise: str) -> Figures:

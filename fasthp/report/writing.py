@@ -26,7 +26,7 @@ from fasthp.report import charts
 from fasthp.report.charts import Layer, globe
 from fasthp.report.comparison import MOST_DRAWN, Comparison, KeptStep, compare
 from fasthp.report.destinations import check_outputs
-from fasthp.report.figures import Figures, field_figures, input_figures, plain, result_figures
+from fasthp.report.figures import Figures, field_figures, hides_worst_region, input_figures, plain, result_figures
 from fasthp.report.opening import open_both
 from fasthp.report.pairing import Pairing, pair_up
 from fasthp.report.pictures import LAYERS, draw, palettes
@@ -110,7 +110,9 @@ def _fields(info: MapInfo, comparison: Comparison, step: int, window: Extent, pr
             name = f"{column.name} ({place})" if column.name in fields else column.name
             fields[name] = field_figures(column, tally, info, window)
             if place < len(comparison.kept):
-                fields[name]["spectrum"] = spectra(comparison.kept[place], tally.by_step[step])
+                spectrum = spectra(comparison.kept[place], tally.by_step[step])
+                hiding = {"hides_worst_region": hides_worst_region(fields[name])}
+                fields[name]["spectrum"] = spectrum and spectrum | hiding
                 bar.advance(info.npix)
     return fields
 
@@ -120,6 +122,10 @@ def _notes(pair: Pairing, fields: dict[str, Figures], *, model: bool) -> list[st
     if lacking := sum(figures["missing_in_result"] for figures in fields.values()):
         hint = "; --fill-gaps scores the model in its gaps too" if model else ""
         notes.append(f"the result lacks {lacking:,} of the input's values, which no figure counts{hint}")
+    if hidden := [name for name, figures in fields.items() if hides_worst_region(figures)]:
+        notes.append(
+            f"RMSE, PSNR and spectra follow the strongest regions of {', '.join(hidden)}: see the worst region"
+        )
     if len(fields) > MOST_DRAWN:
         notes.append(f"only the first {MOST_DRAWN} fields have maps, charts and spectra: choose others with --field")
     return notes

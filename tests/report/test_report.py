@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 import xarray as xr
 from astropy.io import fits
+from scipy.stats import iqr
 
 from fasthp import InputError, fit_field, write_report
 from fasthp.cli.compress import main as compress
 from fasthp.cli.report import main
-from fasthp.report import comparison, spectra, writing
+from fasthp.report import comparison, regions, spectra, writing
 from fasthp.report.comparison import Tally
 
 NOISE = np.random.default_rng(0).normal(size=12 * 32**2)
@@ -63,6 +64,46 @@ def test_the_command_gives_numpys_errors_and_healpys_spectra_under_a_mask(sky, t
     power = [hp.anafast((m - m[kept].mean()) * kept, iter=0)[2:] / kept.mean() for m in (truth, result)]
     assert [field["spectrum"][name][2:] for name in ("original", "result")] == [pytest.approx(p) for p in power]
     assert field["spectrum"]["right_to_multipole"] == 1 + np.flatnonzero(abs(power[1] / power[0] - 1) > 0.01)[0] > 2
+
+
+def test_a_ruined_faint_region_is_named_and_the_spectrum_not_praised(sky, tmp_path, capsys):
+    truth = sky.astype(float).reshape(192, -1)
+    truth[100] *= 1e-200
+    result = truth.copy()
+    result[100] = 0
+    for name, values in ("in.fits", truth), ("out.fits", result):
+        hp.write_map(name, values.ravel(), nest=True, dtype=float)
+    main(["in.fits", "out.fits", "-o", "r.html", "--json", "r.json"])
+    (field,) = json.loads((tmp_path / "r.json").read_text())["fields"].values()
+    (lon, lat), worst = hp.pix2ang(4, 100, nest=True, lonlat=True), field["worst_region"]
+    ratio = rms(sky.reshape(192, -1)[100]) / iqr(sky.reshape(192, -1)[100])
+    assert (worst["longitude"], worst["latitude"], worst["relative_rmse"]) == pytest.approx((lon, lat, ratio), 1e-5)
+    said, page = capsys.readouterr().out, (tmp_path / "r.html").read_text()
+    assert f"{100 * ratio:.4g}% of its own spread (at lon {lon:.0f}, lat {lat:.0f})" in said
+    assert "right to 1%" not in said and not field["exact"] and field["spectrum"]["hides_worst_region"]
+    assert f"<b>{ratio:.4g}</b> at lon {lon:.0f}°" in page and "not in the worst region" in page
+
+
+@pytest.mark.parametrize("dry", [0, 0.4, 0.9])
+def test_a_regions_spread_is_robust_in_bounded_memory(dry, monkeypatch):
+    monkeypatch.setattr(regions, "_COUNT", 2)
+    rng, tally = np.random.default_rng(0), regions.Regions()
+    truth = rng.exponential(size=(20, 5000)) * np.linspace(1, 3, 20)[:, None] * (rng.random((20, 5000)) > dry)
+    truth[3, 3] = 1e9
+    for piece in truth:
+        tally.add(piece, piece + 0.25, np.ones(5000), np.ones(5000, int))
+    assert sum(part.size for part in tally._sample) < truth.size / 4
+    worst = tally.worst()
+    assert worst["rmse"] == pytest.approx(0.25)
+    assert worst["spread"] == pytest.approx(iqr(truth[truth > 0] if dry > 0.5 else truth), rel=0.08)
+
+
+def test_an_exact_result_has_no_psnr(sky, figures_of):
+    truth = sky.astype(float) / 3
+    rounded = figures_of(truth, truth.astype("f4"), nest=True)["fields"]["MAP"]
+    assert rounded["rmse"] > 0 and rounded["exact"] and rounded["psnr"] is None
+    drowned = figures_of(truth + 1e9, (truth + 1e9).astype("f4"), nest=True)["fields"]["MAP"]
+    assert not drowned["exact"] and drowned["psnr"] < 30 and not drowned["spectrum"]["hides_worst_region"]
 
 
 def test_the_tally_is_exact_as_its_range_grows():

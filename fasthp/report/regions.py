@@ -1,0 +1,76 @@
+"""Each region's error against its own spread, which the bright parts of a map cannot hide."""
+
+import healpy
+import numpy as np
+
+_NSIDE = 4  # a region is one of its pixels, about 15 degrees wide
+_COUNT = 12 * _NSIDE**2
+_SAMPLED = 2048  # values a region, for its quartiles
+_FEWEST = 8  # values, below which quartiles mean little
+
+
+def regions_at(theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
+    return healpy.ang2pix(_NSIDE, theta, phi)
+
+
+class Regions:
+    """Adds up one field's pieces. Errors are squared in units of their region's largest, as maps span any range."""
+
+    def __init__(self) -> None:
+        self._areas, self._norms, self._values, self._zeros = np.zeros((4, _COUNT))
+        # Each nonzero value draws a key, its region plus a random fraction. A region keeps its lowest.
+        self._random = np.random.default_rng(0)
+        self._sample = [np.empty((2, 0))]  # keys and values
+        self._cutoffs = np.arange(_COUNT) + 1.0
+        self._held = 0
+
+    def add(self, truth: np.ndarray, result: np.ndarray, areas: np.ndarray, regions: np.ndarray) -> None:
+        errors = np.abs(np.subtract(result, truth, dtype=np.float64))
+        known = ~np.isnan(errors)
+        truth, errors, areas, regions = truth[known], errors[known], areas[known], regions[known]
+        largest = np.full(_COUNT, np.finfo(float).tiny)
+        np.maximum.at(largest, regions, errors)
+        squares = np.bincount(regions, areas * (errors / largest[regions]) ** 2, _COUNT)
+        self._norms = np.hypot(self._norms, largest * np.sqrt(squares))
+        self._areas += np.bincount(regions, areas, _COUNT)
+        self._values += np.bincount(regions, minlength=_COUNT)
+        self._zeros += np.bincount(regions[truth == 0], minlength=_COUNT)
+        keys = regions + self._random.random(len(regions))
+        drawn = (keys < self._cutoffs[regions]) & (truth != 0)
+        self._sample.append(np.stack([keys[drawn], truth[drawn]]))
+        self._held += int(drawn.sum())
+        if self._held > 2 * _SAMPLED * _COUNT:
+            self._thin()
+
+    def worst(self) -> dict[str, float] | None:
+        """Return the region with the largest RMSE for its spread, or None if there is no error or no spread."""
+        spreads = np.array([self._spread(region, values) for region, (_, values) in enumerate(self._thin())])
+        if not (spreads.any() and self._norms.any()):
+            return None
+        spreads[spreads == 0] = np.median(spreads[spreads > 0])
+        rmses = self._norms / np.sqrt(np.where(self._areas > 0, self._areas, 1))
+        with np.errstate(over="ignore"):
+            ratios = (rmses / spreads).clip(max=1e300)
+        region = int(ratios.argmax())
+        lon, lat = healpy.pix2ang(_NSIDE, region, lonlat=True)
+        place = {"longitude": lon, "latitude": lat}
+        return place | {"rmse": rmses[region], "spread": spreads[region], "relative_rmse": ratios[region]}
+
+    def _thin(self) -> list[np.ndarray]:
+        """Cut the sample down to size, and return each region's."""
+        sample = np.concatenate(self._sample, 1)
+        sample = sample[:, np.argsort(sample[0])]
+        parts = np.split(sample, np.searchsorted(sample[0], np.arange(1, _COUNT)), 1)
+        for region, part in enumerate(parts):
+            if part.shape[1] > _SAMPLED:
+                self._cutoffs[region] = part[0, _SAMPLED]
+        self._sample = [part[:, :_SAMPLED].copy() for part in parts]
+        self._held = sum(part.shape[1] for part in self._sample)
+        return self._sample
+
+    def _spread(self, region: int, sample: np.ndarray) -> float:
+        """Return the interquartile range, of the nonzero values where most are zero, or 0 if there is none."""
+        zeros, others = self._zeros[region], self._values[region] - self._zeros[region]
+        if 0 < zeros <= others:
+            sample = np.append(sample, np.zeros(round(len(sample) * zeros / others)))
+        return float(np.ptp(np.quantile(sample, (0.25, 0.75)))) if len(sample) >= _FEWEST else 0.0
