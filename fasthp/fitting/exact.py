@@ -93,17 +93,13 @@ class ExactMethod(Method[Interpolant]):
             taming = Taming.of(column, known[output]) if known[output].any() else None
             tamed = column if taming is None else taming.apply(column)
             if "upsampling" not in chosen:
-                chosen["upsampling"] = choose_prior(
-                    smoother, tamed, known[output], noisy=False, tamed=taming is not None
-                )
+                chosen["upsampling"] = choose_prior(smoother, tamed, known[output], taming, noisy=False)
             if subdivision is not None:
                 table[:, output] = subdivision.solve(start, column, chosen["upsampling"], bounds, taming)
             else:
                 assert isinstance(coarse, EquirectLevels) and isinstance(fine, EquirectLevels)
                 values = between_points(coarse, fine, tamed, chosen["upsampling"])
-                table[:, output] = (values if taming is None else taming.undo(values.clamp_(*tamed.aminmax()))).clamp_(
-                    *bounds
-                )
+                table[:, output] = (values if taming is None else taming.undo(values)).clamp_(*bounds)
 
     def _known(self, fit: MapFit[Interpolant], data: NormalisedFeed, monitor: Monitor) -> Tensor:
         cells = LevelFit(fit.model.grids["grid"], 0, self.settings.deterministic, monitor.advance)

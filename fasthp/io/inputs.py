@@ -107,6 +107,11 @@ def _open(data: Any, choices: Choices, mask: Any) -> Source:
     with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
         stored = _choose_map(_find_maps(data), choices)
         source = stored.open(choices)
+    unused = {name for name in stored.names() if "mask" in name.lower()} - {
+        column.name for column in source.info.columns
+    }
+    if mask is None and unused:
+        source.notes += (f"not used: {', '.join(sorted(unused))}; --mask NAME leaves out the pixels where it is 0",)
     return _masked(source, mask, stored, choices)
 
 

@@ -21,6 +21,8 @@ KINDS = {
 }
 ROUNDING = 1e-4  # of the largest value: packed data miss a bound by about this much
 _ANGLES = re.compile(r".*(_direction|_direction_at_.*|phase(_.*)?|azimuth_angle|_course)")
+_COUNT_UNIT = re.compile(r"(ct|cts|counts?|ph|photons?|events?|hits?)(\s*(/\s*s|s\W*-1))?")
+_COUNT_NAME = re.compile(r"(.*_)?(n?counts?|n?hits?|n_?(obs|events?|src|sources?|gal|stars?))|prob(ability)?")
 _TURNS = {"deg": 360.0, "rad": 2 * math.pi}  # by the start of a unit
 _FRACTION_UNITS = ("1", "(0 - 1)", "(0-1)", "0-1", "0..1", "fraction")
 
@@ -93,6 +95,8 @@ def _stated(column: Column, attributes: dict[str, Any]) -> Meaning:
     if _ANGLES.fullmatch(name) and unit[:3] in _TURNS:
         return Meaning("angle", turn=_TURNS[unit[:3]])
     if re.search(r"pix(el)?\W*-1|/\s*pix", unit) or re.search(r"area:\s*sum", methods):
+        return Meaning("total")
+    if _COUNT_UNIT.fullmatch(unit) if unit else _COUNT_NAME.fullmatch(column.name.lower()):
         return Meaning("total")
     if step_type == "accum" or re.search(r"time:\s*sum", methods):
         return Meaning("accumulation")

@@ -32,7 +32,7 @@ FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior
 FEW_DEEP = 0.01  # of the gaps
 
 
-def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bool, tamed: bool) -> Prior:
+def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, taming: Taming | None, *, noisy: bool) -> Prior:
     """Return the best prior for single cells; without `noisy`, the best that passes through the data."""
 
     def scattered(known: Tensor) -> list[Tensor]:
@@ -40,7 +40,7 @@ def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bo
         fold = torch.from_numpy(np.random.default_rng(1).integers(FOLDS, size=len(known))).to(known.device)
         return [fold == index for index in range(min(max(WHOLE_GRID // len(known), 1), FOLDS))]
 
-    error = _trial(smoother, values, known, scattered, RIM_STEPS, tamed)
+    error = _trial(smoother, values, known, scattered, RIM_STEPS, taming)
     if error is None:
         return Prior()
     best = descend([Prior(order) for order in ORDERS], error)
@@ -52,21 +52,26 @@ def choose_prior(smoother: Smoother, values: Tensor, known: Tensor, *, noisy: bo
     return best
 
 
-def choose_deep_prior(smoother: Smoother, values: Tensor, known: Tensor, *, tamed: bool) -> Prior:
+def choose_deep_prior(smoother: Smoother, values: Tensor, known: Tensor, taming: Taming | None) -> Prior:
     """Return the best prior for holes like the map's own, which are copied to other places for the trial."""
-    error = _trial(smoother, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS, tamed)
+    error = _trial(smoother, values, known, lambda known: [~known.roll(len(known) * 3 // 11)], DEEP_STEPS, taming)
     if error is None:
         return DEEP_PRIORS[1]
-    best = descend(DEEP_PRIORS, error)
-    return descend([best._replace(zonal=zonal) for zonal in DEEP_ZONALS], error, DEEP_GAIN)
+    zonal_membrane = descend([Prior(1, zonal=zonal) for zonal in DEEP_ZONALS], error, DEEP_GAIN)
+    return min(descend(DEEP_PRIORS, error), zonal_membrane, key=error)
 
 
 def _trial(
-    whole: Smoother, values: Tensor, known: Tensor, folds: Callable[[Tensor], list[Tensor]], steps: int, tamed: bool
+    whole: Smoother,
+    values: Tensor,
+    known: Tensor,
+    folds: Callable[[Tensor], list[Tensor]],
+    steps: int,
+    taming: Taming | None,
 ) -> Callable[[Prior], float] | None:
     """Return the function that scores a prior, or None if too few cells can be hidden.
 
-    On a `tamed` map, squares would let the few misses beside an outlier decide.
+    `values` have been through the `taming`, and misses are measured as they were before it.
     """
     rings, scored = whole.rings, known
     if rings.cells > WHOLE_GRID:
@@ -78,13 +83,16 @@ def _trial(
         return None
     starts = [smoother.fill(values.masked_fill(hidden, 0), hidden | ~known, Prior(1), steps) for hidden in hiddens]
 
+    def untamed(found: Tensor) -> Tensor:
+        return found if taming is None else taming.undo(found)
+
     @cache
     def error(prior: Prior) -> float:
         misses = [
-            (smoother.fill(start, hidden | ~known, prior, steps) - values)
+            (untamed(smoother.fill(start, hidden | ~known, prior, steps)) - untamed(values))
             .where(hidden, 0.0)
-            .abs()
-            .pow(0.5 if tamed else 2)
+            .double()
+            .square()
             .sum()
             for start, hidden in zip(starts, hiddens, strict=True)
         ]
@@ -132,13 +140,13 @@ def fill_gaps(level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Pr
     """
     taming = Taming.of(values, known)
     if taming is None:
-        return _filled(level, values, known, chosen, tick, tamed=False)
-    filled = _filled(level, taming.apply(values), known, chosen, tick, tamed=True)
-    return taming.undo(filled.clamp_(*filled[known].aminmax()))  # its way back would magnify an overshoot
+        return _filled(level, values, known, chosen, tick, None)
+    filled = _filled(level, taming.apply(values), known, chosen, tick, taming)
+    return taming.undo(filled)
 
 
 def _filled(
-    level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick, *, tamed: bool
+    level: Levels, values: Tensor, known: Tensor, chosen: dict[str, Prior], tick: Tick, taming: Taming | None
 ) -> Tensor:
     smoother, gaps, near = Smoother(level.rings[0], values.device, tick), int((~known).sum()), known
     low, high = values[known].aminmax()
@@ -146,12 +154,12 @@ def _filled(
     if gaps <= FEW_GAPS:
         return smoother.fill(values, ~known, Prior(), RIM_STEPS)
     if "rim" not in chosen:
-        chosen["rim"] = choose_prior(smoother, values, known, noisy=True, tamed=tamed)
+        chosen["rim"] = choose_prior(smoother, values, known, taming, noisy=True)
     for _ in range(RIM):
         near = near | (smoother.laplacian(near.float()) < 0)
     deep = int((~near).sum())
     if deep > FEW_DEEP * gaps and "deep" not in chosen:
-        chosen["deep"] = choose_deep_prior(smoother, values, known, tamed=tamed)
+        chosen["deep"] = choose_deep_prior(smoother, values, known, taming)
     prior = chosen.get("deep", Prior())
     values = first_guess(level, values, known, prior.zonal, tick)
     if deep:

@@ -16,6 +16,7 @@ from fasthp.sphere.grids import Rings
 TOLERANCE = 1e-3  # of the first residual
 STEPS_BETWEEN_WAITS = 50  # on a GPU, where a test for convergence makes the host wait
 KNEE, WILD = 4.0, 5.0  # in median deviations, where taming sets in; in knees, the distance that calls for it
+OVERSHOOT = 2.0
 TYPICAL_EIGENVALUE = 3.5  # of the Laplacian
 
 Operator = Callable[[Tensor], Tensor]
@@ -43,6 +44,8 @@ class Taming(NamedTuple):
 
     centre: Tensor
     knee: Tensor
+    low: Tensor
+    high: Tensor
 
     @staticmethod
     def of(values: Tensor, known: Tensor) -> "Taming | None":
@@ -52,13 +55,19 @@ class Taming(NamedTuple):
         centre = some.median()
         distances = (some - centre).abs()
         knee = KNEE * distances.where(distances > 0, math.nan).nanmedian()
-        return Taming(centre, knee) if (given - centre).abs().max() > WILD * knee else None
+        taming = Taming(centre, knee, *given.aminmax())
+        return taming if taming.has_sources(1) or taming.has_sources(-1) else None
+
+    def has_sources(self, sign: int) -> bool:
+        return bool((self.high - self.centre if sign > 0 else self.centre - self.low) > WILD * self.knee)
 
     def apply(self, values: Tensor) -> Tensor:
         return ((values.double() - self.centre) / self.knee).asinh_().float()
 
     def undo(self, values: Tensor) -> Tensor:
-        return values.double().sinh_().mul_(self.knee).add_(self.centre).float()
+        """The way back would magnify an overshoot, so none goes far beyond the field's extremes."""
+        low, high = (self.centre + OVERSHOOT * (extreme - self.centre) for extreme in (self.low, self.high))
+        return values.double().sinh_().mul_(self.knee).add_(self.centre).clamp_(low, high).float()
 
 
 class Smoother:

@@ -33,6 +33,7 @@ HALVING_ORDERS = {1: 1, 2: 3, 3: 3, 4: 3}
 FINER_ORDERS = {1: 2, 2: 2, 3: 2, 4: 3}
 STEPS = 150
 TAMED_ROUNDS = 3
+VALLEY = 0.5  # the share of its height above the usual by which a bright region may dip further
 MOAT = 2.0  # the deepest that is allowed, in usual steps from one pixel to the next
 
 
@@ -142,8 +143,8 @@ class Subdivision:
         values = self._smoothest(start, wanted, prior) if taming is None else self._tamed(start, wanted, prior, taming)
         for sign, bound in (-1, bounds[1]), (1, bounds[0]):
             floors = torch.full_like(wanted, sign * bound)
-            if taming is not None:
-                floors = torch.maximum(floors, self._local_floors(sign * wanted))
+            if taming is not None and taming.has_sources(sign):
+                floors = torch.maximum(floors, self._local_floors(sign * wanted, sign * taming.centre))
             values = sign * self._not_below(sign * values, sign * wanted, floors)
         return values
 
@@ -156,13 +157,13 @@ class Subdivision:
         shares = (means - floors).clamp(min=0) / self._means(above.clamp_(min=0)).clamp(min=1e-30)
         return torch.where(cut, self._spread(floors) + above * self._spread(shares), values)
 
-    def _local_floors(self, means: Tensor) -> Tensor:
+    def _local_floors(self, means: Tensor, usual: Tensor) -> Tensor:
         """Return a little less than the lowest pixel around each: a smooth surface would dig a moat beside a source."""
         lowest, backend = means.clone(), backend_for(means.device)
         for parents, centres in zip(self._parents.split(backend.batch_size), self._centres(), strict=True):
             rows, _ = backend.corners(self._coarse.stencils, self._coarse.samples(centres))
             lowest.scatter_reduce_(0, parents.long(), means[rows].amin(0), "amin")
-        return lowest - MOAT * (means - lowest).median()
+        return lowest - MOAT * (means - lowest).median() - VALLEY * (lowest - usual).clamp(min=0)
 
     def _centres(self) -> Iterator[Directions]:
         runs = torch.arange(self._fine.rows, device=self._fine.device).split(backend_for(self._fine.device).batch_size)

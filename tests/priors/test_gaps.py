@@ -39,7 +39,6 @@ def test_the_filled_sea_is_nearer_to_levitus_than_the_nearest_neighbour(data_dir
     truth[~sst.isnull().any("TIME").values] = np.nan
     weights = np.sqrt(np.cos(np.radians(lat)))
     errors = [rms((np.mean(months, 0).reshape(truth.shape) - truth) * weights) for months in (filled, nearest)]
-    print(errors)
     assert errors[0] < errors[1] and filled[6, sst.COADSY.values < -70].max() < 5
 
 

@@ -1,6 +1,5 @@
 """HEALPix maps in FITS binary tables, flat or multi-order."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +16,6 @@ from fasthp.sphere.grids import Healpix
 _INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
 DEFAULT_MAX_NSIDE = 512
 _FIRST_UNIQ = 4 ** np.arange(1, 32)  # of each order from 0 to 30: uniq = 4^(order + 1) + pixel
-_COUNT_UNIT = re.compile(r"(ct|cts|counts?|ph|photons?|events?|hits?)(\s*(/\s*s|s\W*-1))?")
-_COUNT_NAME = re.compile(r"(.*_)?(n?counts?|n?hits?|n_?(obs|events?|src|sources?|gal|stars?))|prob(ability)?")
 
 
 class FitsMap(StoredMap):
@@ -153,12 +150,10 @@ def split_uniq(uniq: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kind(column: Column, stated: Meaning, values: np.ndarray) -> str:
-    """Return how a multi-order column is flattened. FITS has no card for it, so its name and type count too."""
+    """Return how a multi-order column is flattened. FITS has no card for it, so its type counts too."""
     unit = column.unit.strip().lower()
     if stated.kind != "continuous":
         return stated.kind
-    if _COUNT_UNIT.fullmatch(unit) if unit else _COUNT_NAME.fullmatch(column.name.lower()):
-        return "total"
     is_label = np.dtype(column.dtype).kind in "iu" or np.isin(values[~np.isnan(values)], (0, 1)).all()
     return "class" if is_label and not unit else "continuous"
 
