@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fasthp.models.grid_modules import EquirectGrid, HealpixGrid, get_interp_weights
     from fasthp.report.writing import write_report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EquirectGrid",
     "Field",

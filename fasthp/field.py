@@ -21,7 +21,7 @@ from fasthp.io.targets import Window, target_grid
 from fasthp.kernels.operands import Directions
 from fasthp.models.coverage import known_between, own_pixels
 from fasthp.models.file import Contents, parse, read_model, serialise, write_model
-from fasthp.models.predictor import Time
+from fasthp.models.model import Time
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
 from fasthp.regridding import are_means, covers, pixel_means, solid_angles

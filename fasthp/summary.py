@@ -64,13 +64,17 @@ class Summary:
 
 
 def psnr(span: float, rmse: float | None) -> float | None:
-    """Return the peak signal-to-noise ratio in dB, or None where it is infinite or undefined."""
-    return 20 * math.log10(span / rmse) if span and rmse else None
+    """Return the peak signal-to-noise ratio in dB, or None where it is undefined."""
+    if not span or rmse is None:
+        return None
+    return 20 * math.log10(span / rmse) if rmse else math.inf
 
 
 def _score_lines(name: str, score: FieldScore) -> list[str]:
     def error(rmse: float | None, decibels: float | None) -> str:
-        return f"RMSE {rmse:.4g} {score.unit}".rstrip() + ("" if decibels is None else f", PSNR {decibels:.2f} dB")
+        return f"RMSE {rmse:.4g} {score.unit}".rstrip() + (
+            "" if decibels in (None, math.inf) else f", PSNR {decibels:.2f} dB"
+        )
 
     missing = f" ({score.missing_pixels:,} pixels missing or masked)" if score.missing_pixels else ""
     lines = [f"{name}: {error(score.rmse, score.psnr)} on trained pixels{missing}"]

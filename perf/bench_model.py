@@ -14,7 +14,7 @@ from fasthp.io.meaning import Meaning
 from fasthp.kernels.operands import Samples
 from fasthp.models.file import Contents
 from fasthp.models.grid_modules import HealpixGrid
-from fasthp.models.predictor import Keyframe, Predictor
+from fasthp.models.model import Keyframe, Predictor
 from fasthp.ops.spline import Spline
 from perf.baselines import PaperRecipe, TorchDecoder, TunedTorch, mlp_alone
 from perf.harness import measure, measure_replayed

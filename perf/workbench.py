@@ -13,12 +13,11 @@ import torch
 
 from fasthp.evaluation.holdout import Holdout
 from fasthp.fitting.direct import DirectMethod
-from fasthp.fitting.feed import Feed, NormalisedFeed
+from fasthp.fitting.feed import Feed, NormalisedFeed, Survey, survey_map
 from fasthp.fitting.methods import MapFit
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.plan import choose_design, reading_threads
 from fasthp.fitting.settings import Settings
-from fasthp.fitting.survey import Survey, survey_map
 from fasthp.io.inputs import open_map
 from fasthp.io.table import Choices
 from fasthp.io.zarr.conversion import convert

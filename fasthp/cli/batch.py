@@ -83,7 +83,8 @@ def fit_settings(arguments: argparse.Namespace) -> Settings:
 
 def write_json(record: object, path: str | Path) -> None:
     with atomic_output(path) as temporary:
-        temporary.write_text(json.dumps(record, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        finite = json.loads(json.dumps(record), parse_constant=lambda _: None)  # an exact fit's PSNR is infinite
+        temporary.write_text(json.dumps(finite, indent=2) + "\n", encoding="utf-8")
 
 
 class Task(NamedTuple):

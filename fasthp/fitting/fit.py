@@ -13,7 +13,7 @@ from torch import Tensor
 from fasthp import __version__
 from fasthp.errors import InputError, Stopped
 from fasthp.field import Field
-from fasthp.fitting.feed import Feed, NormalisedFeed, Tiles
+from fasthp.fitting.feed import Feed, NormalisedFeed, Tiles, survey_map
 from fasthp.fitting.loop import Trainer
 from fasthp.fitting.methods import ChosenPriors, MapFit, TrainingMethod
 from fasthp.fitting.observers import Checkpoint, Monitor, Observer, ProgressDisplay, State
@@ -23,7 +23,6 @@ from fasthp.fitting.recipe import Position
 from fasthp.fitting.results import finish_field, make_field
 from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
-from fasthp.fitting.survey import survey_map
 from fasthp.io.inputs import open_data
 from fasthp.io.source import Source
 from fasthp.ops.backend import backend_for, running_on

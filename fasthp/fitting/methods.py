@@ -9,13 +9,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from fasthp.fitting.feed import Batch, NormalisedFeed, Tiles
+from fasthp.fitting.feed import Advance, Batch, NormalisedFeed, Statistics, Survey, Tiles
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.ranks import Ranks
 from fasthp.fitting.recipe import Position, Recipe
 from fasthp.fitting.settings import Settings, finest_level
 from fasthp.fitting.step import PyramidStep, Sampler, Step
-from fasthp.fitting.survey import Advance, Statistics, Survey
 from fasthp.io.source import Source
 from fasthp.kernels.operands import FIXED_POINT_UNIT, MAX_FEATURES, Adam, Samples
 from fasthp.models import PRECISIONS

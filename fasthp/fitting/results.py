@@ -13,16 +13,14 @@ from torch import Tensor
 from fasthp.errors import InputError
 from fasthp.evaluation.holdout import neighbour_mean_errors
 from fasthp.field import Field
-from fasthp.fitting.feed import Feed
+from fasthp.fitting.feed import Advance, Feed
 from fasthp.fitting.methods import MapFit
 from fasthp.fitting.plan import SCORED_PIXELS, Design, Plan
 from fasthp.fitting.series import join_steps
-from fasthp.fitting.survey import Advance
 from fasthp.io.meaning import Meaning, accumulations
 from fasthp.models.coverage import Coverage, Verbatim
 from fasthp.models.file import Contents, verbatim_bytes
-from fasthp.models.model import Normalisation
-from fasthp.models.predictor import Keyframe, Predictor
+from fasthp.models.model import Keyframe, Normalisation, Predictor
 from fasthp.ops.backend import add_at, describe_device
 from fasthp.ops.geometry import Pixels, directions
 from fasthp.sphere.grids import TILE, Healpix, LatLon, Scattered

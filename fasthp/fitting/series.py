@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fasthp.fitting.methods import MapFit
-from fasthp.models.model import Normalisation
+from fasthp.models.model import Keyframe, Motion, Normalisation, Predictor, common_scales
 from fasthp.models.pairs import Pair
-from fasthp.models.predictor import Keyframe, Motion, Predictor, common_scales
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import pyramid_of
 from fasthp.priors.motion import estimate_motion, motion_level, picture_level

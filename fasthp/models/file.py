@@ -23,9 +23,8 @@ from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
 from fasthp.models.interpolant import InterpolantArchitecture
-from fasthp.models.model import Architecture, Normalisation, Tensors
+from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor, Tensors
 from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
-from fasthp.models.predictor import Keyframe, Motion, Predictor
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of

@@ -49,6 +49,7 @@ CASES = {
     "series": (lambda: latlon(3), {}),
     "coarser series": (lambda: latlon(3), {"grid_rows": 25, "epochs": 2}),
     "stations": (stations, {}),
+    "finer grid": (lambda: healpix(8), {"nside_grid": 16, "epochs": 2}),
     "paper": (lambda: healpix(16), PAPER),
     "paper in time": (lambda: latlon(3), PAPER),
     "siren": (lambda: healpix(8), {"model": "siren", "width": 16, "steps": 20}),

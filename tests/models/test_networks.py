@@ -18,8 +18,7 @@ from fasthp import InputError, fit_field, load_field
 from fasthp.fitting.settings import MODELS
 from fasthp.models.encodings import Harmonics, standard_normals
 from fasthp.models.file import checksum
-from fasthp.models.model import time_waves_for
-from fasthp.models.predictor import scale_times
+from fasthp.models.model import scale_times, time_waves_for
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.sphere.levels import HealpixLevels
 from tests.fitting.test_latlon import make_map

@@ -24,11 +24,15 @@ def test_a_stored_file_gives_back_its_map(name):
     assert source.info.columns == (Column("T", "K"),)
 
 
-@pytest.mark.parametrize(
-    "kind", ["series", "upsampled", "fourier", "hashgrid", "harmonics", "positional", "siren", "wire", "timed"]
-)
-def test_a_stored_model_gives_the_values_that_it_gave_when_it_was_written(kind):
-    field = load_field(STORED / f"model_v2_{kind}.safetensors", "cpu")
+KINDS = {
+    2: ["series", "upsampled", "fourier", "hashgrid", "harmonics", "positional", "siren", "wire", "timed"],
+    3: ["decoder", "series", "int4"],
+}
+
+
+@pytest.mark.parametrize(("version", "kind"), [(version, kind) for version in KINDS for kind in KINDS[version]])
+def test_a_stored_model_gives_the_values_that_it_gave_when_it_was_written(version, kind):
+    field = load_field(STORED / f"model_v{version}_{kind}.safetensors", "cpu")
     when = {"time": 2.5} if field.info.times else {}
-    expected = json.loads((STORED / "values_v2.json").read_text())[kind]
+    expected = json.loads((STORED / f"values_v{version}.json").read_text())[kind]
     np.testing.assert_allclose(field.sample(lon=[3, 100, -77], lat=[88, -20, 41], **when), expected, atol=2e-4)

@@ -26,7 +26,18 @@ def winds():
     return xr.Dataset({"u10": latlon(), "v10": 2 - latlon()})
 
 
+def showers():
+    rain = np.maximum(healpix(16), 0)
+    rain[100] = 1e9
+    return rain
+
+
 KINDS = CASES | {
+    "zeros and an outlier": (showers, {"nside_grid": 8, "epochs": 1}),
+    "totals": (lambda: healpix(16) ** 2, {"extensive": True}),
+    "classes": (lambda: latlon().round().assign_attrs(flag_values=[0]), {}),
+    "angles": (lambda: (latlon() * 30 % 360).assign_attrs(standard_name="wind_from_direction", units="degree"), {}),
+    "sources": (lambda: np.exp(healpix(16)), {"upsample": 2}),
     "pair": (winds, {"field": ["u10", "v10"], "holdout": 0.1}),
     "float16": (lambda: healpix(16), {"precision": "float16"}),
     "healpix grid on a lattice": (latlon, {"model": "healpix", "epochs": 1}),
