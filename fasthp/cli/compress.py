@@ -16,7 +16,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--max-error",
         type=bounds,
         metavar="E[,E...]",
-        help="in the field's unit, for all fields or for each; 0 is lossless (default: 1%% of each one's deviation)",
+        help="in the field's unit, for all fields or for each; 0 is lossless (default: 1%% of the local spread)",
+    )
+    aim.add_argument(
+        "--max-relative-error",
+        type=bounds,
+        metavar="R[,R...]",
+        help="each value within R times its own size, for all fields or for each",
     )
     aim.add_argument("--bpp", type=float, metavar="B", help="bits for each pixel of each field, the whole file counted")
     parser.add_argument(
@@ -39,7 +45,9 @@ def _compress(arguments: argparse.Namespace) -> None:
     from fasthp.io.files import check_output, format_size
     from fasthp.io.inputs import open_map
 
-    request = Request(arguments.max_error, arguments.bpp, arguments.effort, arguments.lossy_integers)
+    request = Request(
+        arguments.max_error, arguments.bpp, arguments.effort, arguments.lossy_integers, arguments.max_relative_error
+    )
     check_output(arguments.output, overwrite=arguments.overwrite, inputs=[arguments.input])
     source = open_map(arguments.input, all_fields=True, **map_choices(arguments))
 

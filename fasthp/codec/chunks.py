@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fasthp.codec.encoder import Aim, encode_piece, encode_values
+from fasthp.codec.encoder import encode_piece, encode_values
 from fasthp.codec.envelope import Container, Writer, whole_numbers
+from fasthp.codec.parts import Aim, Lattice, is_whole, without_outliers
 from fasthp.codec.placement import SIDE, Piece, Placement, cut, in_rows, in_squares, place
+from fasthp.codec.request import ABSOLUTE
 from fasthp.codec.values import decode_piece, decode_values
 from fasthp.errors import InputError
 from fasthp.io.source import UNSEEN, all_tiles
@@ -33,32 +35,44 @@ def _pieces(shape: tuple[int, ...], nested: bool) -> Iterator[tuple[slice, Place
         yield slice(start * TILE, stop * TILE), place(tiles[start:stop], size, position)
 
 
-def _ordinary(values: np.ndarray, max_error: float, exact: tuple[float, ...]) -> np.ndarray:
+def _ordinary(values: np.ndarray, gap: float | None, exact: tuple[float, ...]) -> np.ndarray:
     """Return which floats are no mark of a gap. A codec is not told xarray's fill value, but that lies apart."""
     with np.errstate(over="ignore"):
         ordinary = np.isfinite(values) & ~np.isin(values, np.array([UNSEEN, np.float32(UNSEEN), *exact], values.dtype))
-    for signed in (values, -values):
-        extreme = signed.max(where=ordinary, initial=-np.inf)
-        rest = ordinary & (signed != extreme)
-        if rest.any() and float(extreme) - float(signed.max(where=rest, initial=-np.inf)) > max_error:
-            ordinary = rest
-    return ordinary
+    return without_outliers(values, ordinary, gap)
 
 
-def encode_chunk(array: np.ndarray, max_error: float, *, nested: bool, exact: tuple[float, ...] = ()) -> bytes:
-    """NaN, infinities, HEALPix's UNSEEN, the values in `exact`, lone extremes and integers come back exactly."""
+def _aim(values: np.ndarray, bound: float, kind: str, write_once: bool) -> Aim:
+    """Zarr encodes a chunk's decoded values again when it writes a part of it, so they must lie on a lattice."""
+    values = values[values != 0]  # zeros may stand for what is not yet written
+    if values.dtype.kind != "f" or not len(values):
+        return Aim()
+    lattice = Lattice(float(values.min()), float(values.max()), is_whole(values))
+    return Aim(bound, kind, lattice=None if write_once else lattice)
+
+
+def encode_chunk(
+    array: np.ndarray,
+    bound: float,
+    *,
+    nested: bool,
+    exact: tuple[float, ...] = (),
+    kind: str = ABSOLUTE,
+    write_once: bool = False,
+) -> bytes:
+    """Zeros, NaN, infinities, HEALPix's UNSEEN, the values in `exact`, lone extremes and integers are exact."""
     if array.dtype.str not in _DTYPES or array.size > MAX_CHUNK:
         raise InputError(f"a chunk holds at most {MAX_CHUNK:,} real numbers, not {array.size:,} of {array.dtype}")
     flat, stream = array.astype(array.dtype.newbyteorder("="), copy=False).ravel(), io.BytesIO()
-    writer = Writer(stream)
+    writer, gap = Writer(stream), bound if kind == ABSOLUTE else None
     for where, placement in _pieces(array.shape, nested):
         values = flat[where]
-        plain = _ordinary(values, max_error, exact) if values.dtype.kind == "f" else np.ones(len(values), bool)
+        plain = _ordinary(values, gap, exact) if values.dtype.kind == "f" else np.ones(len(values), bool)
         # The others are coded apart, so that no mark of a gap spills into the values around it.
-        mask, coded = encode_piece(Piece(placement, values, plain), Aim(max_error * (values.dtype.kind == "f")))
+        mask, coded, _ = encode_piece(Piece(placement, values, plain), _aim(values[plain], bound, kind, write_once))
         for blob in (mask, coded, encode_values(Piece(placement, values, ~plain), Aim(0.0))):
             writer.add(blob)
-    writer.finish({"dtype": array.dtype.str, "shape": array.shape, "nested": nested}, {"bounds": [max_error]})
+    writer.finish({"dtype": array.dtype.str, "shape": array.shape, "nested": nested}, {"bounds": [bound], "kind": kind})
     return stream.getvalue()
 
 

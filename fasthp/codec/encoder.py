@@ -11,21 +11,26 @@ import numpy as np
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.bits import encode_bits, encode_mask
 from fasthp.codec.entropy import blank_tape, pack
-from fasthp.codec.pieces import is_binary
+from fasthp.codec.parts import Aim, Tuning, beyond, in_steps, is_binary, is_whole, logarithmic_step, split
 from fasthp.codec.placement import Piece
 from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
 from fasthp.codec.pretrained import load_prior
+from fasthp.codec.request import RELATIVE
 from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE
 from fasthp.codec.transforms import fill_gaps
 from fasthp.codec.values import (
     BITS,
     CONSTANT,
     DEFLATED,
+    MOST_HALVINGS,
     MOST_PACE,
+    Cells,
     CodedLevels,
+    Restoration,
     decode_piece,
     deflate,
-    in_dtype,
+    join_parts,
+    step_scales,
     storable,
 )
 
@@ -34,32 +39,29 @@ _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would rem
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
 
 
-class Tuning(NamedTuple):
-    tightening: int = 0
-    pace: int = 5
-
-
-class Aim(NamedTuple):
-    """A bound on every error, or else the step of a coding with the least squared error for its size."""
-
-    bound: float | None = 0.0
-    step: float = 0.0
-    tuning: Tuning | None = Tuning()  # None tries them all
-
-
 class Trial(NamedTuple):
     cost: float  # in bytes, with the squared error counted in where there is no bound
     data: bytes
 
 
-def encode_piece(piece: Piece, aim: Aim) -> tuple[bytes, bytes]:
-    """Return the mask and the values. Under a bound, they are decoded as any reader will, and checked."""
-    blobs = encode_mask(piece.placement, piece.valid), encode_values(piece, aim)
-    if aim.bound is not None:
-        _, values, valid = decode_piece(piece.placement, piece.values.dtype, *blobs)
-        if (valid != piece.valid).any() or _beyond(piece, values, aim.bound).any():
-            raise RuntimeError("the decoded values break the error bound: this is a bug in fasthp")
-    return blobs
+class Encoded(NamedTuple):
+    mask: bytes
+    values: bytes
+    decoded: Array | None  # under a bound
+
+
+def encode_piece(piece: Piece, aim: Aim) -> Encoded:
+    """Under a bound, the mask and the values are decoded as any reader will, and checked."""
+    placement, parts = piece.placement, split(piece, aim)
+    masks = [*(encode_bits(placement, part.valid) for part, _ in parts[:-1]), b""]
+    coded = [(mask, encode_values(*part)) for mask, part in zip(masks, parts, strict=True)]
+    blobs = encode_mask(placement, piece.valid), join_parts(coded)
+    if aim.bound is None:
+        return Encoded(*blobs, None)
+    _, values, valid = decode_piece(placement, piece.values.dtype, *blobs)
+    if (valid != piece.valid).any() or any(beyond(part, values, own).any() for part, own in [(piece, aim), *parts]):
+        raise RuntimeError("the decoded values break the error bound: this is a bug in fasthp")
+    return Encoded(*blobs, values)
 
 
 def encode_values(piece: Piece, aim: Aim) -> bytes:
@@ -80,7 +82,7 @@ def tune(piece: Piece, aim: Aim) -> Tuning:
     """Change the pace and then the tightening for as long as that lowers the cost."""
     if not piece.valid.any():
         return Tuning()
-    best, trial = Tuning(), _trials(piece, aim)
+    best, trial = Tuning(), _trials(*split(piece, aim)[-1])
     for name, choices, change in (("pace", _PACES, 1), ("pace", _PACES, -1), ("tightening", _TIGHTENINGS, 1)):
         while (choice := getattr(best, name) + change) in choices:
             other = best._replace(**{name: choice})
@@ -90,55 +92,62 @@ def tune(piece: Piece, aim: Aim) -> Tuning:
     return best
 
 
-def _beyond(piece: Piece, decoded: Array, bound: float) -> Array:
-    """Return where the error is over the bound, or so near it that float32 might find it over."""
-    high, low = np.maximum(decoded, piece.values), np.minimum(decoded, piece.values)
-    if piece.values.dtype.kind == "b":
-        return piece.valid & (high != low)
-    if piece.values.dtype.kind != "f":
-        return piece.valid & (high.astype(np.uint64) - low.astype(np.uint64) > min(bound, 2.0**52))
-    with np.errstate(over="ignore", invalid="ignore"):
-        same = (high == low) | (np.isnan(decoded) & np.isnan(piece.values))
-        return piece.valid & ~same & ~(high.astype(np.float64) - low <= bound * (1 - 2**-23))
-
-
-def _quantiser_and_step(values: Array, aim: Aim) -> tuple[int, float]:
-    """Under a bound, the step leaves room for the rounding to the field's dtype."""
+def _quantiser_and_steps(values: Array, aim: Aim, whole: bool) -> tuple[int, Array | float]:
+    """Return one step, or one for each cell. Under a bound, it leaves room for the rounding to the field's dtype."""
     if aim.bound is None:
         return TRELLIS, aim.step
-    if aim.bound < (0.5 if values.dtype.kind == "f" else 1) and (values == np.rint(values)).all():
+    if aim.bound == 0 and aim.step:
+        return WHOLE, aim.step
+    relative = aim.kind == RELATIVE
+    if whole and aim.bound < 1 and not relative:
         return WHOLE, 1.0
-    if values.dtype.kind != "f":
-        return ROUNDED, 2 * math.floor(aim.bound) + 0.999
+    precision = max(float(np.finfo(values.dtype).eps) / 2, 2**-49) if values.dtype.kind == "f" else 0.0
+    if relative:  # rounding to a whole number at most doubles an error
+        return ROUNDED, logarithmic_step(max(aim.bound * (1 - 2**-20) - precision, 0) / (1 + whole))
+    bounds = aim.bound if aim.cells is None else aim.cells.numbers
+    if whole:
+        return ROUNDED, 2 * np.floor(np.minimum(bounds, 2.0**52) * (1 - 2**-22 * bool(precision))) + 0.999
     sample = np.abs(values[:: 1 + len(values) // 100_003])
-    large = float(np.quantile(np.where(np.isfinite(sample), sample, 0), 0.999, method="lower"))
-    rounding = large * max(float(np.finfo(values.dtype).eps) / 2, 2**-49)
-    return ROUNDED, 2 * max(aim.bound * (1 - 2**-22) - rounding, aim.bound / 2)
+    rounding = precision * float(np.quantile(np.where(np.isfinite(sample), sample, 0), 0.999, method="lower"))
+    return ROUNDED, 2 * np.minimum(np.maximum(bounds * (1 - 2**-22) - rounding, bounds / 2), 5e307)
+
+
+def _halvings(cells: Cells, steps: Array, largest: float) -> Cells:
+    """Round each cell's step down to a quarter of an octave. A cell with no step holds only exact values."""
+    with np.errstate(divide="ignore"):
+        halvings = np.ceil(4 * (np.log2(largest) - np.log2(steps))).clip(0, MOST_HALVINGS)
+    return Cells(cells.sides, np.rint(fill_gaps(halvings, steps > 0)).clip(0, MOST_HALVINGS))
 
 
 def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
     """Return a function that codes the piece as a pyramid. Its bytes are empty where exact values are sure to win."""
     placement, values, valid = piece
-    quantiser, step = _quantiser_and_step(values[valid], aim)
-    step = storable(min(step, 1e308))
-    with np.errstate(all="ignore"):
-        steps = values.astype(np.float64) / step
-    near = valid & (np.abs(steps) < _FARTHEST)
+    whole = is_whole(values[valid])
+    quantiser, wanted = _quantiser_and_steps(values[valid], aim, whole)
+    step = storable(min(float(np.max(wanted)), 1e308))
+    local = aim.cells if quantiser == ROUNDED and step else None
+    halvings = None if local is None else _halvings(local, np.asarray(wanted), step)
+    scales, logarithmic = step_scales(halvings, placement.shape), aim.kind == RELATIVE
+    steps = in_steps(values, step, logarithmic)
+    near = valid & (np.abs(steps) < _FARTHEST * (1 if scales is None else placement.gather(scales)))
     if not near.any() or (aim.bound is not None and 2 * near.sum() < valid.sum()):
         return lambda _: Trial(math.inf, b"")
     filled = fill_gaps(placement.spread(steps), placement.spread(near))
     targets = targets_of(np.rint(filled) if quantiser == WHOLE else filled, quantiser)
-    prior, planes_valid, never_negative = load_prior(quantiser), placement.spread(valid), not (values[valid] < 0).any()
+    prior, planes_valid = load_prior(quantiser), placement.spread(valid)
+    # Within the values' own extremes is within any range that their meaning sets.
+    restoration = Restoration(step, float(values[near].min()), float(values[near].max()), whole, logarithmic)
     latitudes = (placement.north, placement.south) if quantiser == TRELLIS else (0, 0)
-    snaps = quantiser == ROUNDED and never_negative and bool((steps[near] < 2**-10).mean() > 0.01)
+    plain = quantiser == ROUNDED and scales is None and not logarithmic
+    snaps = plain and restoration.low >= 0 and bool((steps[near] < 2**-10).mean() > 0.01)
 
     @cache
     def run(scheme: Scheme) -> Trial:
         tape = blank_tape(filled.size)
-        planes = code_pyramid(scheme, planes_valid, prior.predictors(), tape, Goal(targets, prior.prices))
-        decoded = in_dtype(placement.gather(planes), step, values.dtype, never_negative)
-        places = np.flatnonzero(valid & ~near if aim.bound is None else _beyond(piece, decoded, aim.bound))
-        data = CodedLevels(scheme, step, never_negative, pack(tape, prior.tables), places, values[places]).to_bytes()
+        planes = code_pyramid(scheme, planes_valid, prior.predictors(), tape, Goal(targets, prior.prices), scales)
+        decoded = restoration.values(placement.gather(planes), values.dtype)
+        places = np.flatnonzero(valid & ~near if aim.bound is None else beyond(piece, decoded, aim))
+        data = CodedLevels(scheme, restoration, halvings, pack(tape, prior.tables), places, values[places]).to_bytes()
         if aim.bound is not None:
             return Trial(len(data), data)
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])

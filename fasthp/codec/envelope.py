@@ -44,7 +44,7 @@ WORDS = (
 )
 
 
-MAGIC, VERSION = b"\x89FHZ", 1
+MAGIC, VERSION = b"\x89FHZ", 2
 MAX_TEXT = 1 << 25  # bytes of JSON, in the metadata and in the index
 _START = MAGIC + bytes([VERSION])
 _CHECKSUM, _LENGTHS = struct.Struct("<I"), struct.Struct("<II")
@@ -110,8 +110,9 @@ class Container:
             raise InputError("this is not a .fhz file")
         if size < len(_START) + _TAIL:
             raise InputError("the file is cut short")
-        if start != _START:
-            raise InputError(f"this fasthp reads version {VERSION} of .fhz, not {start[-1]}: upgrade it")
+        self.version = start[-1]
+        if not 1 <= self.version <= VERSION:
+            raise InputError(f"this fasthp reads .fhz up to version {VERSION}, not {self.version}: upgrade it")
         self.metadata_size, index_size = _LENGTHS.unpack(read(size - _TAIL, _LENGTHS.size))
         header_at = size - _TAIL - index_size - self.metadata_size
         if header_at < len(_START) or max(self.metadata_size, index_size) > MAX_TEXT:

@@ -1,7 +1,7 @@
 """Compressing and decompressing from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from fasthp.codec.reader import open_compressed
-from fasthp.codec.request import Request
+from fasthp.codec.request import Bounds, Request
 from fasthp.errors import InputError
 from fasthp.io.files import check_output, format_size
 from fasthp.io.inputs import Fields, open_data
@@ -28,7 +28,8 @@ def compress_map(
     data: Any,
     output: str | Path,
     *,
-    max_error: float | Sequence[float] | None = None,
+    max_error: Bounds = None,
+    max_relative_error: Bounds = None,
     bpp: float | None = None,
     effort: int = Request.effort,
     lossy_integers: bool = False,
@@ -45,7 +46,7 @@ def compress_map(
     `nest` gives the ordering of an array, or of a file that does not say. The other arguments are the flags of
     `fasthp compress`. The result holds the file's size and each field's bound.
     """
-    request = Request(max_error, bpp, effort, lossy_integers)
+    request = Request(max_error, bpp, effort, lossy_integers, max_relative_error)
     check_output(output, overwrite=overwrite, inputs=[os.fspath(data)] if isinstance(data, str | os.PathLike) else [])
     choices: dict[str, Any] = {"field": field, "select": select, "hdu": hdu, "multiorder_nside": multiorder_nside}
     source = open_data(data, nest=nest, all_fields=True, **choices)

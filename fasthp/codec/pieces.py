@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fasthp.codec.parts import is_binary, is_whole, without_outliers
 from fasthp.codec.placement import Piece, Placement, cut, place_on_grid
 from fasthp.errors import InputError
 from fasthp.evaluation.metrics import Errors, measure
@@ -18,17 +19,16 @@ SAMPLE = 1 << 20  # pixels to tune on
 
 @dataclass
 class FieldSurvey:
-    truth: Errors = field(default_factory=Errors)  # of its valid values, each counting once
+    truth: Errors = field(default_factory=Errors)  # of its valid values but for outliers, each counting once
+    low: float = math.inf  # of all its valid values
+    high: float = -math.inf
     binary: bool = True
+    whole: bool = True
     busiest: tuple[float, int, int] = (
         -1,
         0,
         0,
     )  # how much its most varied piece varies, and that one's step and number
-
-
-def is_binary(values: np.ndarray) -> bool:
-    return bool(((values == 0) | (values == 1)).all())
 
 
 def read_piece(source: Source, start: int, stop: int) -> list[Piece]:
@@ -66,10 +66,14 @@ def survey(source: Source, progress: Progress) -> tuple[list[FieldSurvey], int]:
         listed += int(np.any([piece.valid for piece in pieces], axis=0).sum())
         for known, piece in zip(fields, pieces, strict=True):
             values = piece.values[piece.valid]
+            if len(values):
+                known.low, known.high = min(known.low, float(values.min())), max(known.high, float(values.max()))
+            known.binary &= is_binary(values)
+            values = values[without_outliers(values, values != 0) | (values == 0)]
             with np.errstate(all="ignore"):  # a range past the largest float64 leaves the deviation unknown
                 truth = measure(values, values)
             known.truth += truth
-            known.binary &= is_binary(values)
+            known.whole &= is_whole(values)
             if (variation := truth.std * math.sqrt(truth.pixels)) > known.busiest[0]:
                 known.busiest = variation, *divmod(place, per_step)
     if not listed:
@@ -93,4 +97,5 @@ def _crop(piece: Piece) -> Piece:
     plane, within = divmod(int(np.median(places[piece.valid] if piece.valid.any() else places)), plane_size)
     first = plane * plane_size + min(within // size * size, plane_size - size)
     kept = (first <= places) & (places < first + size)
-    return Piece(Placement((1, size // columns, columns), places[kept] - first), piece.values[kept], piece.valid[kept])
+    placement = Placement((1, size // columns, columns), places[kept] - first, patch=piece.placement.patch)
+    return Piece(placement, piece.values[kept], piece.valid[kept])

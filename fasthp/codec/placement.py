@@ -26,6 +26,7 @@ class Placement(NamedTuple):
     places: Array  # [pixels]: where each pixel lies in the flattened planes
     north: int = 0  # the latitudes of the top and the bottom, where rows differ in area
     south: int = 0
+    patch: tuple[int, int] = (SIDE, SIDE)  # the rows and columns that span about 15 degrees
 
     def spread(self, values: Array) -> Array:
         """Return planes that hold `values` [pixels], and zero elsewhere."""
@@ -53,11 +54,14 @@ def place_on_grid(grid: Grid, tiles: Array) -> Placement:
     if isinstance(grid, LatLon):
         first, last = (min(int(pixel), grid.size - 1) // grid.count for pixel in tile_pixels(tiles[[0, -1]])[[0, -1]])
         placement = place(tiles, grid.size, partial(in_rows, grid.count))
-        return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]))
+        patch = round(15 * (len(grid.lats) - 1) / (grid.lats[0] - grid.lats[-1])), round(15 / grid.step)
+        return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]), patch=patch)
     assert isinstance(grid, Healpix)
+    nside = grid.nside
     if not grid.stored_nest:
-        return place(tiles, grid.size, partial(_in_rings, grid.nside))
-    return place(tiles, grid.size, partial(_in_strips if grid.nside <= 512 else in_squares, min(grid.nside, SIDE)))
+        return place(tiles, grid.size, partial(_in_rings, nside))._replace(patch=(nside // 3, nside // 6))
+    placement = place(tiles, grid.size, partial(_in_strips if nside <= 512 else in_squares, min(nside, SIDE)))
+    return placement._replace(patch=(nside // 4, nside // 4))
 
 
 def place(tiles: Array, size: int, position: Callable[[Array], Position]) -> Placement:

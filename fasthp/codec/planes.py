@@ -64,19 +64,33 @@ def targets_of(values: Array, quantiser: int) -> list[Array]:
     return [values[:, :: 1 << number, :: 1 << number] for number in range(len(level_shapes(values.shape)))]
 
 
-def code_pyramid(scheme: Scheme, valid: Array, predictors: list[PhaseModel], tape: Tape, goal: Goal | None) -> Array:
-    """Encode `goal` onto the tape, or without one decode the tape. Either way, return the decoded planes."""
+def code_pyramid(
+    scheme: Scheme,
+    valid: Array,
+    predictors: list[PhaseModel],
+    tape: Tape,
+    goal: Goal | None,
+    scales: Array | None = None,
+) -> Array:
+    """Encode `goal` onto the tape, or without one decode the tape. Either way, return the decoded planes.
+
+    `scales` multiply the step of each pixel.
+    """
+
+    def steps_of(number: int, rows: int) -> Array:
+        return scheme.steps(number, rows) * (1.0 if scales is None else scales[:, :: 1 << number, :: 1 << number])
+
     teaching_rate, prices = (0, np.zeros((0, 0))) if goal is None else (goal.teaching_rate, goal.prices)
     rate, batch = teaching_rate or (1 << scheme.pace) / 65536, new_batch(new_trellis(prices))
     *finer, _ = coverage(valid)
-    step = scheme.steps(len(finer), 1)
+    step = steps_of(len(finer), 1)
     symbols = np.zeros(len(valid)) if goal is None else np.rint(goal.targets[-1] / step).clip(-LARGEST, LARGEST)
     values = np.array([exchange(tape, CLASSES - 1, int(symbol)) for symbol in symbols.ravel()])[:, None, None] * step
     # Predictions start from the likeliest values, which for rounded pixels are not the decoded ones.
     likely, inside = values, np.zeros((*values.shape, 4), np.float32)
     for number, active in reversed(list(enumerate(finer))):
-        steps = scheme.steps(number, active.shape[1])
-        context = _new_context(active.shape, (likely - blur(likely)) / steps[::2], inside)
+        steps = steps_of(number, active.shape[1])
+        context = _new_context(active.shape, (likely - blur(likely)) / steps[..., ::2, ::2], inside)
         base = np.zeros(()) if scheme.quantiser == TRELLIS else interpolate(likely, active.shape)
         base = np.rint(base) if scheme.quantiser == WHOLE else base
         details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fasthp.codec.envelope import MAGIC, VERSION, Container, whole_numbers
+from fasthp.codec.envelope import MAGIC, Container, whole_numbers
 from fasthp.codec.placement import Piece, Placement, cut, place_on_grid
+from fasthp.codec.request import ABSOLUTE, KINDS, LOCAL, LOCAL_SHARE, RELATIVE
 from fasthp.errors import InputError
 from fasthp.io.files import format_size, naming
 from fasthp.io.source import Column, MapInfo, Series, Source, tile_pixels
@@ -24,12 +25,14 @@ class Header(NamedTuple):
     info: MapInfo
     tiles: np.ndarray
     bounds: list[float | None]  # of each field: 0 if it is exact, and None if only its size was set
+    kind: str = ABSOLUTE  # of those bounds
 
     def sections(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the metadata and the index."""
         breaks = np.flatnonzero(np.diff(self.tiles) > 1)
         edges = np.sort(np.concatenate([self.tiles[[0, *breaks + 1]], self.tiles[[*breaks, -1]] + 1]))
-        return self.info.to_json(), {"bounds": self.bounds, "tiles": np.diff(edges, prepend=0).tolist()}
+        index = {"bounds": self.bounds, "tiles": np.diff(edges, prepend=0).tolist()}
+        return self.info.to_json(), index | ({} if self.kind == ABSOLUTE else {"kind": self.kind})
 
     @classmethod
     def of(cls, container: Container) -> Self:
@@ -38,9 +41,11 @@ class Header(NamedTuple):
         tiles = _parse_tiles(index.get("tiles"), info)
         if not (isinstance(bounds, list) and all(bound is None or type(bound) is float for bound in bounds)):
             raise InputError("the index is malformed")
+        if (kind := index.get("kind", ABSOLUTE)) not in KINDS:
+            raise InputError("the index names an unknown kind of bound")
         if len(bounds) != len(info.columns) or len(container) != 2 * count_streams(info, tiles):
             raise InputError("the header declares more or less than the file holds")
-        return cls(info, tiles, bounds)
+        return cls(info, tiles, bounds, kind)
 
 
 def count_streams(info: MapInfo, tiles: np.ndarray) -> int:
@@ -67,9 +72,15 @@ def _parse_tiles(runs: Any, info: MapInfo) -> np.ndarray:
     return np.flatnonzero(np.repeat(np.arange(len(lengths)) % 2 == 1, lengths))
 
 
-def describe_field(column: Column, bound: float | None) -> str:
-    promise = "no bound on the error" if bound is None else f"within {bound:.10g} {column.unit}" if bound else "exact"
-    return printable(f"{column.name} ({column.dtype}): {promise}".rstrip())
+def describe_field(column: Column, bound: float | None, kind: str) -> str:
+    if not bound:
+        promise = "no bound on the error" if bound is None else "exact"
+    elif kind == RELATIVE:
+        promise = f"within {bound:.10g} of each value's own size"
+    else:
+        promise = f"within {bound:.10g} {column.unit}".rstrip()
+        promise += f" and {LOCAL_SHARE:.0%} of the local spread" * (kind == LOCAL)
+    return printable(f"{column.name} ({column.dtype}): {promise}")
 
 
 def printable(text: str) -> str:
@@ -96,17 +107,17 @@ def open_container(path: str | Path) -> tuple[Container, Header]:
 
 def describe(path: str | Path) -> list[str]:
     """Return the lines that tell what a .fhz file holds, once all its checksums are verified."""
-    container, (info, tiles, bounds) = open_container(path)
+    container, (info, tiles, bounds, kind) = open_container(path)
     with naming(path):
         container.verify(range(len(container)))
     size, pixels = Path(path).stat().st_size, min(len(tiles) * TILE, info.npix)
     rate = "" if info.partial else f", {8 * size / (pixels * info.steps * len(bounds)):.3g} bits a pixel"
     times = [] if info.times is None else [printable(f"  time: {describe_times(info.times)}")]
     return [
-        f"{path}: compressed map (.fhz version {VERSION}), {format_size(size)}{rate}",
+        f"{path}: compressed map (.fhz version {container.version}), {format_size(size)}{rate}",
         f"map: {info.grid}{', partial' * info.partial}",
         *times,
-        *(f"  {describe_field(column, bound)}" for column, bound in zip(info.columns, bounds, strict=True)),
+        *(f"  {describe_field(column, bound, kind)}" for column, bound in zip(info.columns, bounds, strict=True)),
     ]
 
 

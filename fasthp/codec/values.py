@@ -17,24 +17,89 @@ from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import ROUNDED, TRELLIS
 from fasthp.errors import InputError
 
-CONSTANT, DEFLATED, BITS = b"CDB"  # the first byte; or else it is a pyramid's quantiser
-MOST_TIGHTENING, MOST_PACE = 8, 8
-_HEAD = struct.Struct("<BBBbb??II")  # the scheme, whether no value is negative, the step, and the count of exceptions
+CONSTANT, DEFLATED, BITS, SPLIT = b"CDBS"  # the first byte; or else it is a pyramid's quantiser
+MOST_TIGHTENING, MOST_PACE, MOST_HALVINGS = 8, 8, 800
+_MOST_PARTS = 8
+_HEAD = struct.Struct("<BBBbb?BII")  # the scheme, the flags, the step, and the count of exceptions
+_NEVER_NEGATIVE, _LIMITED, _WHOLE, _LOGARITHMIC, _LOCAL = (1 << bit for bit in range(5))
+_PAIR = struct.Struct("<II")
+
+
+class Cells(NamedTuple):
+    """A number for each block of sites in a piece's planes."""
+
+    sides: tuple[int, int]
+    numbers: Array  # [planes, rows, columns]
+
+    def planes(self, shape: tuple[int, int, int]) -> Array:
+        rows, columns = (np.arange(sites) // side for sites, side in zip(shape[1:], self.sides, strict=True))
+        return self.numbers[:, rows][:, :, columns]
+
+
+class Restoration(NamedTuple):
+    """How decoded planes, which are in steps, become a field's values."""
+
+    step: float  # as `storable` leaves it
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+    logarithmic: bool = False
+
+    def values(self, steps: Array, dtype: np.dtype, negative: Array | None = None) -> Array:
+        """Return the nearest values that the limits and `dtype` allow. Logarithms take their sign from the limits."""
+        if dtype.kind == "f":
+            low, high = float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+        else:
+            low, high = max(np.iinfo(dtype).min, -(2**62)), min(np.iinfo(dtype).max, 2**62)
+        with np.errstate(over="ignore"):
+            values = steps * self.step
+            if self.logarithmic:
+                values = power_of_two(values) * np.where(self.high < 0 if negative is None else negative, -1, 1)
+        values = np.fmin(np.fmax(values, min(max(self.low, low), high)), max(min(self.high, high), low))
+        return (np.rint(values) if self.whole or dtype.kind != "f" else values).astype(dtype)
 
 
 class CodedLevels(NamedTuple):
     scheme: Scheme
-    step: float  # as `storable` leaves it
-    never_negative: bool
+    restoration: Restoration
+    halvings: Cells | None  # of the fourth power of each cell's step
     stream: bytes
     places: Array  # of the exceptions, which are stored exactly
     exceptions: Array
 
     def to_bytes(self) -> bytes:
-        step_bits = int(np.float64(self.step).view(np.uint64)) >> 32
-        head = _HEAD.pack(*self.scheme, self.never_negative, step_bits, len(self.places))
+        step, low, high, whole, logarithmic = self.restoration
+        flags = _LIMITED | _WHOLE * whole | _LOGARITHMIC * logarithmic | _LOCAL * (self.halvings is not None)
+        data = _HEAD.pack(*self.scheme, flags, int(np.float64(step).view(np.uint64)) >> 32, len(self.places))
+        data += np.array([low, high], _limits_dtype(self.exceptions.dtype)).tobytes()
+        if self.halvings is not None:
+            data += _PAIR.pack(*self.halvings.sides) + deflate([self.halvings.numbers.ravel().astype(np.uint16)])
         gaps = np.diff(self.places, prepend=0).astype(np.uint32)
-        return head + (deflate([gaps, self.exceptions]) if len(gaps) else b"") + self.stream
+        return data + (deflate([gaps, self.exceptions]) if len(gaps) else b"") + self.stream
+
+
+def _limits_dtype(dtype: np.dtype) -> np.dtype:
+    return np.result_type(np.float32, dtype).newbyteorder("<")
+
+
+def power_of_two(exponents: Array) -> Array:
+    """Return 2^exponents by its series, which unlike libm gives the same bits everywhere."""
+    exponents = np.fmin(np.fmax(exponents, -1100), 1100)
+    whole = np.rint(exponents)
+    rest, series = (exponents - whole) * 0.6931471805599453, np.ones(exponents.shape)
+    for term in range(13, 0, -1):
+        series = 1 + series * rest / term
+    return np.ldexp(series, whole.astype(np.int32))
+
+
+def step_scales(halvings: Cells | None, shape: tuple[int, int, int]) -> Array | None:
+    return None if halvings is None else Cells(halvings.sides, power_of_two(halvings.numbers / -4)).planes(shape)
+
+
+def join_parts(parts: Sequence[tuple[bytes, bytes]]) -> bytes:
+    """Return the blob of parts, each a mask and values. The last needs no mask, as it has the pixels that are left."""
+    *first, (_, last) = parts
+    return b"".join(bytes([SPLIT]) + _PAIR.pack(*map(len, part)) + b"".join(part) for part in first) + last
 
 
 def storable(step: float) -> float:
@@ -63,17 +128,6 @@ def _from_bytes(data: bytes, dtype: np.dtype) -> Array:
     return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype)
 
 
-def in_dtype(steps: Array, step: float, dtype: np.dtype, never_negative: bool) -> Array:
-    """Return the nearest values that `dtype` and the field's sign allow."""
-    if dtype.kind == "f":
-        low, high = float(np.finfo(dtype).min), float(np.finfo(dtype).max)
-    else:
-        low, high = max(np.iinfo(dtype).min, -(2**62)), min(np.iinfo(dtype).max, 2**62)
-    with np.errstate(over="ignore"):
-        values = np.fmin(np.fmax(steps * step, 0 if never_negative else low), high)
-    return (values if dtype.kind == "f" else np.rint(values)).astype(dtype)
-
-
 def decode_piece(placement: Placement, dtype: np.dtype, mask: bytes, values: bytes) -> Piece:
     valid = decode_mask(placement, mask)
     return Piece(placement, decode_values(placement, valid, dtype, values), valid)
@@ -82,36 +136,65 @@ def decode_piece(placement: Placement, dtype: np.dtype, mask: bytes, values: byt
 def decode_values(placement: Placement, valid: Array, dtype: np.dtype, data: bytes) -> Array:
     """Return the values [pixels]. Those that are not valid mean nothing."""
     try:
-        if data[0] == CONSTANT:
-            return np.full(len(valid), _from_bytes(data[1:], dtype).reshape(()))
-        if data[0] == BITS:
-            return decode_bits(placement, data[1:]).astype(dtype)
-        if data[0] == DEFLATED:
-            values = np.zeros(len(valid), dtype)
-            (values[valid],), _ = _inflate(data[1:], int(valid.sum()), [dtype])
-            return values
-        return _decode_pyramid(placement, valid, dtype, _parse_pyramid(data, len(valid), dtype))
+        values, left = np.zeros(len(valid), dtype), valid
+        for _ in range(_MOST_PARTS):
+            if data[0] != SPLIT:
+                return np.where(left, _decode_part(placement, left, dtype, data), values)
+            start, (mask_size, size) = 1 + _PAIR.size, _PAIR.unpack_from(data, 1)
+            mask, data = left & decode_bits(placement, data[start : start + mask_size]), data[start + mask_size :]
+            np.copyto(values, _decode_part(placement, mask, dtype, data[:size]), where=mask)
+            left, data = left & ~mask, data[size:]
+        raise InputError("it has too many parts")
     except (IndexError, ValueError, struct.error, zlib.error) as error:
         raise InputError(f"a piece is malformed ({error})") from error
 
 
-def _parse_pyramid(data: bytes, pixels: int, dtype: np.dtype) -> CodedLevels:
-    *fields, never_negative, step_bits, count = _HEAD.unpack_from(data)
+def _decode_part(placement: Placement, valid: Array, dtype: np.dtype, data: bytes) -> Array:
+    if data[0] == CONSTANT:
+        return np.full(len(valid), _from_bytes(data[1:], dtype).reshape(()))
+    if data[0] == BITS:
+        return decode_bits(placement, data[1:]).astype(dtype)
+    if data[0] == DEFLATED:
+        values = np.zeros(len(valid), dtype)
+        (values[valid],), _ = _inflate(data[1:], int(valid.sum()), [dtype])
+        return values
+    return _decode_pyramid(placement, valid, dtype, _parse_pyramid(data, placement, dtype))
+
+
+def _parse_pyramid(data: bytes, placement: Placement, dtype: np.dtype) -> CodedLevels:
+    *fields, flags, step_bits, count = _HEAD.unpack_from(data)
     scheme, step, rest = Scheme(*fields), float(np.uint64(step_bits << 32).view(np.float64)), data[_HEAD.size :]
+    low, high = 0.0 if flags & _NEVER_NEGATIVE else -math.inf, math.inf
+    if flags & _LIMITED:
+        limits = np.frombuffer(rest, _limits_dtype(dtype), 2)
+        (low, high), rest = limits.tolist(), rest[limits.nbytes :]
     known = scheme.quantiser <= TRELLIS and scheme.tightening <= MOST_TIGHTENING and scheme.pace <= MOST_PACE
-    known &= not scheme.snaps or scheme.quantiser == ROUNDED
-    if not (known and 0 < step < math.inf and count <= pixels and dtype.kind != "b"):
+    known &= flags < 2 * _LOCAL and (not scheme.snaps or scheme.quantiser == ROUNDED)
+    if not (known and 0 < step < math.inf and low <= high and count <= len(placement.places) and dtype.kind != "b"):
         raise InputError("its settings are impossible")
+    halvings, rest = _parse_halvings(rest, placement.shape) if flags & _LOCAL else (None, rest)
     gaps, exceptions = np.zeros(0, np.int64), np.zeros(0, dtype)
     if count:
         (gaps, exceptions), rest = _inflate(rest, count, [np.dtype(np.uint32), dtype])
-    return CodedLevels(scheme, step, never_negative, rest, np.cumsum(gaps, dtype=np.int64), exceptions)
+    restoration = Restoration(step, low, high, bool(flags & _WHOLE), bool(flags & _LOGARITHMIC))
+    return CodedLevels(scheme, restoration, halvings, rest, np.cumsum(gaps, dtype=np.int64), exceptions)
+
+
+def _parse_halvings(data: bytes, shape: tuple[int, int, int]) -> tuple[Cells, bytes]:
+    rows, columns = _PAIR.unpack_from(data)
+    if not (rows and columns):
+        raise InputError("its cells are empty")
+    cells = shape[0], math.ceil(shape[1] / rows), math.ceil(shape[2] / columns)
+    (numbers,), rest = _inflate(data[_PAIR.size :], math.prod(cells), [np.dtype(np.uint16)])
+    if numbers.max() > MOST_HALVINGS:
+        raise InputError("its steps are impossible")
+    return Cells((rows, columns), numbers.reshape(cells)), rest
 
 
 def _decode_pyramid(placement: Placement, valid: Array, dtype: np.dtype, pyramid: CodedLevels) -> Array:
-    prior = load_prior(pyramid.scheme.quantiser)
+    prior, scales = load_prior(pyramid.scheme.quantiser), step_scales(pyramid.halvings, placement.shape)
     tape = unpack(pyramid.stream, prior.tables, math.prod(placement.shape))
-    planes = code_pyramid(pyramid.scheme, placement.spread(valid), prior.predictors(), tape, None)
-    values = in_dtype(placement.gather(planes), pyramid.step, dtype, pyramid.never_negative)
+    planes = code_pyramid(pyramid.scheme, placement.spread(valid), prior.predictors(), tape, None, scales)
+    values = pyramid.restoration.values(placement.gather(planes), dtype)
     values[pyramid.places] = pyramid.exceptions
     return values

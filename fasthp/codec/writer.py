@@ -12,19 +12,21 @@ from typing import IO
 
 import numpy as np
 
-from fasthp.codec.encoder import Aim, Tuning, encode_piece, tune
+from fasthp.codec.encoder import encode_piece, tune
 from fasthp.codec.envelope import Writer, pack_json
+from fasthp.codec.parts import Aim, Lattice, Tuning
+from fasthp.codec.patches import worst_patch
 from fasthp.codec.pieces import FieldSurvey, all_pieces, samples, survey
 from fasthp.codec.placement import Piece, in_threads
 from fasthp.codec.reader import Header, count_streams, describe_field
-from fasthp.codec.request import Request
+from fasthp.codec.request import LOCAL, LOCAL_SHARE, Request
 from fasthp.errors import InputError
 from fasthp.io.files import atomic_output
+from fasthp.io.meaning import Meaning, stated_meanings
 from fasthp.io.source import Column, Source
 from fasthp.progress import Progress
 from fasthp.sphere.grids import TILE
 
-DEFAULT_SHARE = 0.01  # of a field's standard deviation
 _SLACKS = {1: 0.03, 2: 0.01, 3: 0.005}  # by effort: how far below its size a file may stay
 Blobs = tuple[bytes, bytes]  # the mask and the values of one field in one piece
 _MOST_TRIES = 14
@@ -74,9 +76,15 @@ class Compressed:
     bits_per_pixel: float  # for each field and step
     columns: tuple[Column, ...]
     bounds: tuple[float | None, ...]  # of each column: 0 if it is exact, and None if only the size was set
+    kind: str  # of those bounds: "absolute", "relative", or "local" where they are only the largest
+    worst_patches: tuple[float | None, ...]  # under a bound, a patch's largest RMSE over its interquartile range
 
     def lines(self) -> list[str]:
-        return list(map(describe_field, self.columns, self.bounds))
+        return [
+            describe_field(column, bound, self.kind)
+            + (f"; the worst patch's RMSE is {100 * worst:.3g}% of its interquartile range" if worst else "")
+            for column, bound, worst in zip(self.columns, self.bounds, self.worst_patches, strict=True)
+        ]
 
 
 def compress_source(source: Source, path: str | Path, request: Request, *, progress: bool = False) -> Compressed:
@@ -86,30 +94,37 @@ def compress_source(source: Source, path: str | Path, request: Request, *, progr
     given = request.bounds(len(info.columns))
     with _progress(source, "reading", progress) as reading:
         fields, pixels = survey(source, reading)
-    header = Header(info, source.tiles, list(map(partial(_bound, request), info.columns, fields, given)))
+    chosen = map(partial(_aim, request, info.steps), info.columns, stated_meanings(info), fields, given)
+    aims = dict(enumerate(chosen))
+    header = Header(info, source.tiles, [aim.bound for aim in aims.values()], request.kind)
+    values, worst = pixels * len(fields), dict[int, float]()
     with atomic_output(path) as temporary, temporary.open("wb") as stream:
         if request.bpp is None:
-            aims = _tuned(source, fields, dict(enumerate(map(Aim, header.bounds))), request.effort)
-            _write(stream, header, _encode(source, aims, progress))
+            _write(stream, header, _encode(source, _tuned(source, fields, aims, request.effort), progress, worst))
         else:
-            _write(stream, header, _fit_size(source, header, fields, request, pixels * len(fields), progress))
+            _write(stream, header, _fit_size(source, header, fields, aims, request, values, progress))
         size = stream.tell()
-    metadata_size = len(pack_json(info.to_json()))
-    return Compressed(size, metadata_size, 8 * size / (pixels * len(fields)), info.columns, tuple(header.bounds))
+    sizes = size, len(pack_json(info.to_json())), 8 * size / values
+    return Compressed(*sizes, info.columns, tuple(header.bounds), header.kind, tuple(map(worst.get, aims)))
 
 
 def _progress(source: Source, task: str, shown: bool) -> Progress:
     return Progress(task, source.info.steps * len(source.tiles) * TILE, shown=shown)
 
 
-def _bound(request: Request, column: Column, known: FieldSurvey, given: float | None) -> float | None:
-    kept_exact = known.binary or (np.dtype(column.dtype).kind != "f" and not request.lossy_integers)
-    if kept_exact or not known.truth.low < known.truth.high:
-        return 0.0
-    if given is not None or request.bpp is not None:
-        return given
+def _aim(request: Request, steps: int, column: Column, stated: Meaning, known: FieldSurvey, given: float | None) -> Aim:
+    meaning = stated.seen(known.low, known.high, binary=known.binary)
+    ordered = meaning.kind == "accumulation" and steps > 1
+    integers = known.whole if request.kind == LOCAL else np.dtype(column.dtype).kind != "f"
+    constant = not known.truth.low < known.truth.high
+    if meaning.kind == "class" or known.binary or constant or (integers and not request.lossy_integers):
+        return Aim()
+    if request.kind != LOCAL:
+        return Aim(given, request.kind, lattice=Lattice(known.low, known.high, known.whole) if ordered else None)
+    if ordered:  # local bounds differ from step to step, so a value could fall
+        return Aim()
     # Three digits, so that the bound that is printed is the bound.
-    return float(Context(3, ROUND_DOWN).create_decimal(DEFAULT_SHARE * _deviation(known)))
+    return Aim(float(Context(3, ROUND_DOWN).create_decimal(LOCAL_SHARE * _deviation(known))), LOCAL)
 
 
 def _deviation(known: FieldSurvey) -> float:
@@ -127,13 +142,21 @@ def _tuned(source: Source, fields: list[FieldSurvey], aims: dict[int, Aim], effo
     return aims | dict(in_threads(partial(tuned, *sample) for sample in samples(source, lossy)))
 
 
-def _encode(source: Source, aims: dict[int, Aim], progress: bool) -> Iterator[Blobs]:
-    """Yield, piece by piece, the fields that have an aim."""
+def _encode(
+    source: Source, aims: dict[int, Aim], progress: bool, worst: dict[int, float] | None = None
+) -> Iterator[Blobs]:
+    """Yield, piece by piece, the fields that have an aim. Each one's worst patch is noted in `worst`."""
+
+    def encode(place: int, piece: Piece) -> tuple[int, Blobs, float]:
+        mask, values, decoded = encode_piece(piece, aims[place])
+        return place, (mask, values), worst_patch(piece, decoded) if decoded is not None and aims[place].bound else 0.0
+
     with _progress(source, "compressing", progress) as done:
-        chosen: Iterator[tuple[Piece, Aim]] = (
-            (p[place], aims[place]) for p in all_pieces(source, done) for place in aims
-        )
-        yield from in_threads(partial(encode_piece, *job) for job in chosen)
+        jobs = (partial(encode, place, pieces[place]) for pieces in all_pieces(source, done) for place in aims)
+        for place, blobs, ratio in in_threads(jobs):
+            if worst is not None:
+                worst[place] = max(worst.get(place, 0.0), ratio)
+            yield blobs
 
 
 def _write(stream: IO[bytes], header: Header, pieces: Iterable[Blobs]) -> None:
@@ -152,13 +175,18 @@ def _new_search(known: FieldSurvey, column: Column, request: Request) -> StepSea
 
 
 def _fit_size(
-    source: Source, header: Header, fields: list[FieldSurvey], request: Request, values: int, progress: bool
+    source: Source,
+    header: Header,
+    fields: list[FieldSurvey],
+    aims: dict[int, Aim],
+    request: Request,
+    values: int,
+    progress: bool,
 ) -> list[Blobs]:
     """Code the map until it fits. Its lossy fields share equally what the exact ones, masks and header leave."""
     budget = math.floor((request.bpp or 0) * values / 8)
     lossy = [place for place, bound in enumerate(header.bounds) if bound is None]
     searches = {place: _new_search(fields[place], header.info.columns[place], request) for place in lossy}
-    aims = {place: Aim(bound) for place, bound in enumerate(header.bounds)}
     best: dict[int, list[Blobs]] = {}
     for attempt in count():
         aims = {

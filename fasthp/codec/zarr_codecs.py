@@ -13,7 +13,7 @@ from zarr.abc.codec import ArrayBytesCodec
 from zarr.core.array_spec import ArraySpec
 
 from fasthp.codec.chunks import decode_chunk, encode_chunk
-from fasthp.codec.request import Request
+from fasthp.codec.request import RELATIVE, Request
 from fasthp.errors import InputError
 
 NAME = "fhz"
@@ -21,20 +21,31 @@ NAME = "fhz"
 
 @dataclass(frozen=True)
 class _Settings:
-    max_error: float
+    max_error: float | None = None
     nested: bool = False  # whether the last axis holds HEALPix pixels in NESTED order; it changes only the size
     exact: Sequence[float] = ()  # values that mark gaps and lie among the data
+    max_relative_error: float | None = None
+    write_once: bool = False  # a promise that no chunk is written in parts, which makes chunks smaller
 
     def __post_init__(self) -> None:
-        (bound,) = Request(self.max_error).bounds(1)
-        if bound is None:
-            raise InputError("the codec needs a bound on the error")
+        bound, kind = self._bound()
         exact = tuple(float(value) for value in self.exact if np.isfinite(value))
-        for name, value in {"max_error": bound, "nested": bool(self.nested), "exact": exact}.items():
+        given = "max_relative_error" if kind == RELATIVE else "max_error"
+        settings = {given: bound, "nested": bool(self.nested), "exact": exact, "write_once": bool(self.write_once)}
+        for name, value in settings.items():
             object.__setattr__(self, name, value)
 
+    def _bound(self) -> tuple[float, str]:
+        request = Request(self.max_error, max_relative_error=self.max_relative_error)
+        (bound,) = request.bounds(1)
+        if bound is None:
+            raise InputError("the codec needs a bound on the error: give max_error or max_relative_error")
+        return bound, request.kind
+
     def _compress(self, array: np.ndarray, *fills: float) -> bytes:
-        return encode_chunk(array, self.max_error, nested=self.nested, exact=(*self.exact, *fills))
+        bound, kind = self._bound()
+        exact = (*self.exact, *fills)
+        return encode_chunk(array, bound, nested=self.nested, exact=exact, kind=kind, write_once=self.write_once)
 
 
 class FhzCompressor(_Settings, numcodecs.abc.Codec):
@@ -61,7 +72,7 @@ class FhzCodec(_Settings, ArrayBytesCodec):
         return cls(**data["configuration"])
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": NAME, "configuration": asdict(self)}
+        return {"name": NAME, "configuration": {key: value for key, value in asdict(self).items() if value is not None}}
 
     def compute_encoded_size(self, input_byte_length: int, chunk_spec: ArraySpec) -> int:
         raise NotImplementedError  # how Zarr's codecs say that the size depends on the data

@@ -187,7 +187,7 @@ def test_a_size_is_met_from_below_and_more_bits_give_less_error(sky, tmp_path):
 def test_dry_regions_stay_dry(tmp_path):
     rain = np.maximum(smooth(np.random.default_rng(0), (90, 120)) - 1, 0) ** 2
     decoded = round_trip(on_grid(rain), tmp_path, max_error=0.02)[1].t.values
-    assert (decoded[rain == 0] == 0).mean() > 0.98 and abs(decoded.sum() / rain.sum() - 1) < 0.01
+    assert (decoded[rain == 0] == 0).all() and abs(decoded.sum() / rain.sum() - 1) < 0.01
 
 
 def test_more_effort_gives_no_larger_a_file(tmp_path):
@@ -197,7 +197,7 @@ def test_more_effort_gives_no_larger_a_file(tmp_path):
 
 
 def test_the_encoder_checks_what_the_decoder_gives(sky, tmp_path, monkeypatch):
-    monkeypatch.setattr("fasthp.codec.values.in_dtype", lambda steps, step, dtype, _: (steps * step * 2).astype(dtype))
+    monkeypatch.setattr("fasthp.codec.values.code_pyramid", lambda _, valid, *rest: np.zeros(valid.shape))
     with pytest.raises(RuntimeError, match="break the error bound"):
         compress_map(sky, tmp_path / "map.fhz", nest=True)
     assert not list(tmp_path.iterdir())
@@ -210,6 +210,8 @@ def test_the_encoder_checks_what_the_decoder_gives(sky, tmp_path, monkeypatch):
         ("--max-error nan", "finite"),
         ("--max-error 1,2", "2 bounds for 1 fields"),
         ("--max-error 1 --bpp 1", "not allowed with"),
+        ("--max-relative-error 1", "below 1"),
+        ("--max-relative-error 0.1 --max-error 1", "not allowed with"),
         ("--bpp 0", "above 0"),
         ("--bpp 0.001", "too few for the metadata"),
         ("-o in.fits --overwrite", "would change the input"),

@@ -37,7 +37,7 @@ ODD_VALUES = [
 ]
 
 
-@pytest.fixture(scope="module", params=[{"max_error": 0.01}, {"bpp": 5}])
+@pytest.fixture(scope="module", params=[{}, {"bpp": 5}])
 def whole(request, tmp_path_factory):
     """A series with a field of each kind of coding."""
     random, path = np.random.default_rng(0), tmp_path_factory.mktemp("damage") / "whole.fhz"
@@ -161,8 +161,8 @@ def test_deflated_bombs_and_later_versions_are_refused(whole, read, monkeypatch)
     metadata, index, blobs = parts(whole)
     with pytest.raises(InputError, match="wrong length"):
         read(forge(metadata, index, [blobs[0], b"D" + zlib.compress(bytes(20_000_000)), *blobs[2:]]))
-    with pytest.raises(InputError, match="not 2: upgrade"):
-        read(whole[:4] + b"\2" + whole[5:])
+    with pytest.raises(InputError, match="not 3: upgrade"):
+        read(whole[:4] + b"\3" + whole[5:])
     long_winded = forge(metadata | {"cards": {"A": " " * 100_000}}, index, blobs)
     monkeypatch.setattr(envelope, "MAX_TEXT", 50_000)
     with pytest.raises(InputError, match="past the limit"):

@@ -22,6 +22,8 @@ DIGESTS = {
     "rate_v1.fhz": "f587ae175d5eff64",
     "rings_v1.fhz": "44c46065849d8f26",
     "partial_v1.fhz": "21e2c469be26782a",
+    "local_v2.fhz": "c7eb5421fb4254a9",
+    "relative_v2.fhz": "02adcd01aaecb44f",
 }
 
 
@@ -73,9 +75,11 @@ def test_a_stored_file_gives_the_same_bits_and_its_map(name):
         "rate_v1.fhz": ([series().wave[0]], 0.4),
         "rings_v1.fhz": ([sky(12)], 0.02),
         "partial_v1.fhz": ([np.sin(patch() / 70).astype("f4")], 0.02),
+        "local_v2.fhz": ([np.maximum(sky(16), 0) ** 2], 0.003),
+        "relative_v2.fhz": ([series().wave[0], np.float32(series()["count"][0])], 0),
     }[name]
     for result, values in zip(decoded(name), expected, strict=True):
-        np.testing.assert_allclose(result, values, rtol=0, atol=bound)
+        np.testing.assert_allclose(result, values, rtol=0.1 * name.startswith("relative"), atol=bound)
     assert digest(name) == DIGESTS[name]
 
 
