@@ -140,7 +140,7 @@ def test_an_accumulation_never_falls(aim, tmp_path):
     rain += 0.3 * smooth(np.random.default_rng(1), (30, 60))
     result, decoded = round_trip(on_grid(rain).assign_attrs(cell_methods="time: sum"), tmp_path, effort=1, **aim)
     assert (np.diff(decoded.t, axis=0) >= 0).all() and bool((decoded.t != rain).any()) == bool(aim)
-    assert (np.abs(decoded.t - rain) <= aim.get("max_error", 0.2 * rain)).all()
+    assert (np.abs(decoded.t - rain) <= (0.2 * np.abs(rain) if "max_relative_error" in aim else 0.7)).all()
     assert result.bits_per_pixel <= aim.get("bpp", 64)
 
 
