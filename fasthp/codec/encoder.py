@@ -82,14 +82,19 @@ def tune(piece: Piece, aim: Aim) -> Tuning:
     """Change the pace and then the tightening for as long as that lowers the cost."""
     if not piece.valid.any():
         return Tuning()
-    best, trial = Tuning(), _trials(*split(piece, aim)[-1])
-    for name, choices, change in (("pace", _PACES, 1), ("pace", _PACES, -1), ("tightening", _TIGHTENINGS, 1)):
+    trial = _trials(*split(piece, aim)[-1])
+
+    def descend(best: Tuning, name: str, choices: range, change: int) -> Tuning:
         while (choice := getattr(best, name) + change) in choices:
             other = best._replace(**{name: choice})
             if trial(other).cost >= trial(best).cost:
                 break
             best = other
-    return best
+        return best
+
+    # Both ways, as the cost is rough: a chance gain on one side can hide a real one on the other.
+    paced = min((descend(Tuning(), "pace", _PACES, change) for change in (1, -1)), key=lambda best: trial(best).cost)
+    return descend(paced, "tightening", _TIGHTENINGS, 1)
 
 
 def _quantiser_and_steps(values: Array, aim: Aim, whole: bool) -> tuple[int, Array | float]:
