@@ -22,7 +22,11 @@ def are_means(own: Grid, target: Grid, pixels: str | None) -> bool:
         require_choice("pixels", pixels, ("points", "means"))
     if isinstance(target, Scattered) or same_pixels(own, target):
         return False
-    return _mean_area(target) > 1.01 * _mean_area(own) if pixels is None else pixels == "means"
+    if pixels is not None:
+        return pixels == "means"
+    if isinstance(own, LatLon) and isinstance(target, LatLon):  # by angles: a window's cells may lie nearer the equator
+        return math.prod(_sides(target)) > 1.01 * math.prod(_sides(own))
+    return _mean_area(target) > 1.01 * _mean_area(own)
 
 
 def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Tensor:

@@ -99,7 +99,9 @@ class Suite:
             if stage == "sweep":
                 self.perf(stage, "sweep", output, *(["--most=1", "--nside=2"] if self.toy else []))
             elif stage == "trace":
-                self.perf(stage, "trace", output, f"--traces={self.folder}")
+                self.perf(
+                    stage, "trace", output, f"--traces={self.folder}", *(["--cases=streamed"] if self.toy else [])
+                )
             elif stage == "counters" and shutil.which("ncu") and not self.toy:
                 self.perf(stage, "counters", output)
             elif stage in benchmarks:

@@ -16,7 +16,7 @@ LAYERS = [
     "io",
     "priors",
     "models summary",
-    "field",
+    "field regridding",
     "evaluation",
     "fitting codec",
     "report",

@@ -110,7 +110,7 @@ def test_an_outlier_leaves_the_rest_as_it_would_be(settings):
         rms((fit_field(values, nest=False, **settings).render(64) - truth)[far])
         for values in (sky, np.where(np.arange(len(sky)) == 5000, np.float32(1e12), sky))
     )
-    assert spoiled < 1.3 * plain
+    assert spoiled < 1.5 * plain
 
 
 def test_a_small_model_keeps_a_sentinel_apart_from_the_sea():

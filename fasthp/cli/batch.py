@@ -4,6 +4,7 @@ Under torchrun, one map is shared among the ranks, and several are dealt out to 
 """
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -173,6 +174,8 @@ def _try(
     except (InputError, OSError) as error:
         print(f"fasthp fit: skipped {task.input}: {error}", file=sys.stderr, flush=True)
         return task.input, {"error": str(error)}
+    finally:
+        gc.collect()  # an exception's frames hold the fit's tensors in a cycle
 
 
 def _fit(

@@ -37,7 +37,7 @@ COARSENESS = 8  # of the grid on which roughness is averaged
 # least-squares fits for band-limited skies, weather and white noise, at the |HH| / |H| that each has.
 ROUGHNESSES = (0.54, 0.60, 0.645, 0.69)
 MULTIPLES = ((1.9, -5.0, 12.5), (1.2, 0.0, 0.0), (0.0, 0.0, 0.0), (-6.0, 0.0, 0.0))
-MARGIN_SIZE = 3.0  # in typical values of |H|
+MARGIN_SIZE = 4.0  # in typical values of |H|
 FLAT = 1e-30  # stands in for an H of zero, in standard deviations
 
 

@@ -1,5 +1,6 @@
 """Filling the cells that no pixel reaches, with the prior that best predicts known cells which are hidden from it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -28,6 +29,7 @@ DEEP_STEPS, RIM_STEPS = 100, 50
 RIM = 2  # cells of a gap, from its edge, that count as near the data
 REACH = 0.9  # the weight, in finer cells, from which a coarser cell counts as known
 MOST_COARSE_STEPS = 200
+EMPTY_STRETCH = math.log(16)  # of tamed values, which parts outliers from the rest
 FEW_GAPS = 2  # such as a grid's two poles, which are not worth choosing a prior for
 FEW_DEEP = 0.01  # of the gaps
 
@@ -78,6 +80,10 @@ def _trial(
         rings, cells, inside = _patches(rings, known.cpu().numpy(), np.random.default_rng(0))
         values, known = values[cells], known[cells]
         scored = known & torch.from_numpy(inside).to(known.device)
+    if taming is not None:  # the misses beside an outlier would decide alone
+        sizes = values.abs().where(known, 0.0).sort().values
+        usual = values.abs() <= sizes[:-1].where(sizes.diff() > EMPTY_STRETCH, math.inf).min()
+        values, known, scored = values.where(usual, 0.0), known & usual, scored & usual
     smoother, hiddens = Smoother(rings, values.device, whole.tick), [scored & fold for fold in folds(known)]
     if min(int(sum(hidden.sum() for hidden in hiddens)), int((known & ~hiddens[0]).sum())) < FEWEST_TRIALS:
         return None

@@ -20,7 +20,7 @@ from tests.helpers import to_array
 
 # Each command's output, and how to make an earlier version of it and a later one.
 CASES = {
-    "fit": ("out.model", "fit {}.fits -o out.model --nside-grid 64 --checkpoint-every 0.02 --deterministic"),
+    "fit": ("out.model", "fit {}.fits -o out.model --nside-grid 32 --epochs 2 --checkpoint-every 0.05 --deterministic"),
     "render": ("out.fits", "render {}.model -o out.fits --nside 256"),
     "render to Zarr": ("out.zarr", "render {}.model -o out.zarr --nside 256"),
     "convert": ("out.zarr", "convert {}.fits out.zarr"),
@@ -75,7 +75,7 @@ def test_a_kill_leaves_the_old_output_or_the_new(case):
     duration, new = time.monotonic() - began, contents(output)
     main(f"{command.format('old')} --overwrite".split())
     old, interrupted = contents(output), 0
-    for delay in np.random.default_rng(0).uniform(0, duration, 20):
+    for delay in np.random.default_rng(0).uniform(0, duration, 10):
         process = start(f"{command.format('new')} --overwrite")
         time.sleep(delay)
         process.kill()

@@ -7,7 +7,7 @@ import xarray as xr
 from astropy.io import fits
 from scipy import ndimage
 
-from fasthp import InputError, compress, compress_map, decompress, decompress_map
+from fasthp import InputError, __version__, compress, compress_map, decompress, decompress_map
 from fasthp.codec import placement as layout
 from fasthp.codec.reader import describe, is_compressed, open_compressed
 from fasthp.codec.writer import StepSearch
@@ -154,7 +154,8 @@ def test_a_series_keeps_its_coordinates_and_a_step_decodes_alone(tmp_path):
     damaged[400] ^= 1  # in the first step's values
     (tmp_path / "map.fhz").write_bytes(damaged)
     decompress.main([str(tmp_path / "map.fhz"), "-o", str(tmp_path / "last.nc"), "--time", "2020-01-01T18:00"])
-    xr.testing.assert_identical(xr.load_dataset(tmp_path / "last.nc"), decoded.isel(time=[3]))
+    last = decoded.isel(time=[3]).assign_attrs(history=f"fasthp {__version__} decompress")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "last.nc"), last)
     with pytest.raises(InputError, match="checksum"):
         decompress_map(tmp_path / "map.fhz")
     with pytest.raises(InputError, match="no step at"):

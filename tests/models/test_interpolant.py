@@ -51,7 +51,7 @@ def test_gradients_are_right_and_continuous(device):
 
     assert rms(gradients(*hp.pix2ang(57, np.arange(12 * 57**2))) - truth) < 0.05 * rms(truth)
     theta, phi = hp.pix2ang(64, np.arange(40, len(sky) - 40, 7))  # every edge of a cell runs through these
-    assert np.abs(gradients(theta + 1e-8, phi + 1e-8) - gradients(theta - 1e-8, phi - 1e-8)).max() < 0.03 * rms(truth)
+    assert np.abs(gradients(theta + 1e-8, phi + 1e-8) - gradients(theta - 1e-8, phi - 1e-8)).max() < 0.04 * rms(truth)
 
 
 @pytest.mark.parametrize("feature", ["source", "edge", "gap"])

@@ -75,7 +75,7 @@ def test_large_holes_stay_sane_and_positive_maps_positive(sky, device):
 
 
 @pytest.mark.parametrize("convention", ["COSMO", "IAU"])
-def test_q_and_u_are_as_good_at_the_poles_and_gain_no_b(tmp_path, convention):
+def test_q_and_u_are_as_good_as_t_at_the_poles_and_gain_no_b(tmp_path, convention):
     np.random.seed(0)
     ell, sign = np.arange(49), [[1], [1], [-1 if convention == "IAU" else 1]]
     e_modes = hp.synalm((ell > 1) / (ell + 3.0) ** 3)
@@ -86,7 +86,7 @@ def test_q_and_u_are_as_good_at_the_poles_and_gain_no_b(tmp_path, convention):
     errors = field.render(128) * sign - truth
     errors /= truth.std(1, keepdims=True)
     polar = np.abs(hp.pix2vec(128, np.arange(12 * 128**2))[2]) > np.cos(np.radians(10))
-    assert rms(errors[1:, polar]) < 1.5 * rms(errors[1:, ~polar])
+    assert rms(errors[1:, polar]) < min(rms(errors[0, polar]), 0.005)
     b_map = hp.alm2map(hp.map2alm(field.render(128) * sign, lmax=48)[2], 128)
     assert rms(b_map[polar]) < 0.02 * rms(truth[1:])
 

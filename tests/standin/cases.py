@@ -52,6 +52,7 @@ KINDS = CASES | {
 }
 SYNCS = 150  # at most, for each map of a fit, however many steps it trains or solves for
 SMOOTHING_SYNCS = 150
+READERS_SYNCS = 90  # a background thread waits for each block that it copies
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +81,8 @@ def test_every_kind_of_fit(kind):
     data, settings = make(), {"deterministic": True} | settings
     field = fit(data, **settings)
     smooths = "holdout" in settings or "upsample" in settings or kind in ("stations", "coarser grid")
-    assert card.syncs.total() <= field.info.steps * (SYNCS + SMOOTHING_SYNCS * smooths), card.syncs.most_common(5)
+    budget = SYNCS + SMOOTHING_SYNCS * smooths + READERS_SYNCS * ("stream" in settings)
+    assert card.syncs.total() <= field.info.steps * budget, card.syncs.most_common(5)
     assert field.summary.backend == "triton" and not card.unordered and not card.pools
 
     field.save("model")
@@ -147,7 +149,7 @@ def test_a_batch_runs_in_flat_memory_and_outlives_a_memory_error(monkeypatch, ca
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        {"holdout": 0.1},
         {"nside_grid": 64, "epochs": 1},
         {"upsample": 2},
         {"preset": "paper", "epochs": 1},
