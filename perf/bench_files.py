@@ -21,6 +21,7 @@ from fasthp.io.zarr.conversion import convert
 from perf.harness import ROOT, measure, spread
 from perf.workbench import Workbench, zarr_store
 
+TOY_NSIDE = 16  # such a run only checks the benchmark, and need not wait for compilers
 # A fresh process reads its own peak: a child's rusage would count the memory of the benchmark that forked it.
 MEASURED_COMMAND = """
 import json, pathlib, sys
@@ -91,7 +92,8 @@ def commands(bench: Workbench) -> None:
             device,
             "--overwrite",
         )
-        cold = {name: str(Path(folder, name)) for name in ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR")}
+        caches = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR") if bench.nside > TOY_NSIDE else ()
+        cold = {name: str(Path(folder, name)) for name in caches}
         cases = {
             "fit, cold kernel cache": (fit, 1),
             "fit": (fit, 3 if bench.on_gpu else 1),

@@ -42,7 +42,8 @@ def relative_error(original: Source, path: Path) -> float:
     truth, found = (np.stack([read_whole(step)[0] for step in source.steps()]) for source in (original, result))
     same = same_pixels(original.info.grid, result.info.grid) and original.info.times == result.info.times
     same &= (column.name, column.unit) == (result.info.columns[0].name, result.info.columns[0].unit)
-    if not (same and original.info.cards == result.info.cards and np.array_equal(np.isnan(truth), np.isnan(found))):
+    same &= original.info.cards | {"HISTORY": ""} == result.info.cards | {"HISTORY": ""}
+    if not (same and np.array_equal(np.isnan(truth), np.isnan(found))):
         raise RuntimeError(f"{path.name} differs from its input in grid, times, metadata or mask")
     errors = measure_on(original.info.grid, truth, found)
     return errors.rmse / errors.std

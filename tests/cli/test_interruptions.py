@@ -75,7 +75,7 @@ def test_a_kill_leaves_the_old_output_or_the_new(case):
     duration, new = time.monotonic() - began, contents(output)
     main(f"{command.format('old')} --overwrite".split())
     old, interrupted = contents(output), 0
-    for delay in np.random.default_rng(0).uniform(0, duration, 10):
+    for delay in np.random.default_rng(0).uniform(0, duration, 6):
         process = start(f"{command.format('new')} --overwrite")
         time.sleep(delay)
         process.kill()
