@@ -83,6 +83,7 @@ def mlp(bench: Workbench) -> None:
     for preset in PRESETS:
         step = bench.step(preset)
         for n in {step.sampler.batch_size} | (set() if bench.on_gpu else {1 << 11, 1 << 13}):
+            torch.compiler.reset()  # it compiles one function for only eight shapes
             work = mlp_alone(step.model.architecture, n, bench.device)
             bench.record("training", f"{preset}: MLP alone", measure_replayed(work, bench.device), n, batch=n)
 

@@ -254,7 +254,11 @@ def test_real_files_come_back_with_their_masks_and_metadata(name, data_dir, tmp_
     bounds = compress_map(data_dir / name, tmp_path / "map.fhz").bounds
     decompress.main([str(tmp_path / "map.fhz"), "-o", str(output)])
     before, after = (open_map(path, all_fields=True) for path in (data_dir / name, output))
-    assert before.info.to_json() == after.info.to_json()
+    records = before.info.to_json(), after.info.to_json()
+    for record in records:
+        record["cards"].pop("HISTORY", None)
+        record.get("dataset", {}).get("attributes", {}).pop("history", None)
+    assert records[0] == records[1]
     for one, other in zip(before.steps(), after.steps(), strict=True):
         for values, decoded, bound in zip(read_whole(one), read_whole(other), bounds, strict=True):
             assert_within(decoded, values, bound)

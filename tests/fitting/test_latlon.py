@@ -202,7 +202,7 @@ def test_the_commands_keep_a_series_and_its_metadata(series, capsys):
         box = box.t.squeeze().sortby("lat")
         np.testing.assert_allclose(box, data[2].sel(lat=slice(30, 42), lon=box.lon % 360), atol=1e-3)
         assert box.shape == (5, 7)
-    run("render in.safetensors -o sky.fits --nside 8 --time 2020-01-01")
+    run("render in.safetensors -o sky.fits --nside 8 --time 2020-01-01 --pixels points")
     np.testing.assert_allclose(
         hp.read_map("sky.fits"), weather(*hp.pix2ang(8, np.arange(768), lonlat=True)[::-1]), atol=0.5
     )

@@ -99,10 +99,22 @@ def _last_not_above(ascending: Array, count: int, value: float) -> int:
 
 @parallel
 def _locate_directions(band: Array, position: Array, longitude: Array, edges: Array, theta: Array, phi: Array) -> None:
-    for i in prange(len(band)):
-        found = _last_not_above(edges, len(edges) - 1, theta[i])
-        turns = phi[i] * (0.5 / math.pi)
-        band[i] = found
+    for run_index in prange((len(band) + RUN - 1) // RUN):
+        part = slice(np.int64(run_index) * RUN, np.int64(run_index + 1) * RUN)
+        _locate_run((band[part], position[part], longitude[part]), edges, theta[part], phi[part])
+
+
+@serial
+def _locate_run(places: Located, edges: Array, theta: Array, phi: Array) -> None:
+    band, position, longitude = places
+    band[:], count = 0, len(edges) - 1
+    while count > 1:  # all the binary searches go in step, so that none waits for its own last load
+        half = count >> 1
+        for i in range(len(band)):
+            band[i] += half * (edges[uint64(band[i] + half)] <= theta[i])
+        count -= half
+    for i in range(len(band)):
+        found, turns = band[i], phi[i] * (0.5 / math.pi)
         if math.isfinite(turns) and not math.isnan(theta[i]):
             position[i] = min(max((theta[i] - edges[found]) / (edges[found + 1] - edges[found]), 0.0), 1.0)
             longitude[i] = np.int64((turns - np.floor(turns)) * (1 << LONGITUDE_BITS)) & LONGITUDE_MASK
