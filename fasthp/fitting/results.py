@@ -176,7 +176,7 @@ class _Tally:
                 self._scales[place] * math.sqrt(total / area) if area else None for total, area in sums[:, :, place]
             ]
             trained, *others = ((rmse, psnr(spans[place], rmse)) for rmse in rmses)
-            trained = (trained[0], None) if self._plan.lossless else trained
+            trained = (trained[0], math.inf) if self._plan.lossless else trained
             missing = self._info.steps * self._info.npix - counts[place]
             figures: list[Any] = [*trained, *others[0], *others[1], _region(*self._worst[place])]
             scores[column.name] = FieldScore(column.unit, counts[place], missing, *figures)
