@@ -50,10 +50,11 @@ def test_busy_time_counts_overlaps_once():
 
 def test_the_gpu_suite_runs_at_toy_size(tmp_path, pytestconfig):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "perf.gpu_suite", "--toy", "--output", tmp_path]
+    stages = "sweep", "benchmarks", "baselines", "trace"  # the others only start commands that are tested elsewhere
+    command = [sys.executable, "-m", "perf.gpu_suite", "--toy", "--output", tmp_path, "--only", *stages]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, [log.read_text()[-2000:] for log in tmp_path.glob("*.log")]
-    for stage in "sweep", "benchmarks", "baselines", "commands", "trace":
+    for stage in stages:
         results = json.loads((tmp_path / f"{stage}.json").read_text())
         assert results["environment"]["torch"] and results["rows"]
         assert all(np.isfinite(row.get("median", 0)) and "error" not in row for row in results["rows"])
