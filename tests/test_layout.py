@@ -20,6 +20,7 @@ LAYERS = [
     "evaluation",
     "fitting codec",
     "report",
+    "app",
     "cli",
 ]
 TRACED_FIT = """

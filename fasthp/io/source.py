@@ -6,15 +6,15 @@ Tile `t` holds the pixels from `t * TILE`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, Self
+from itertools import pairwise, product
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fasthp.errors import InputError, require_integer
+from fasthp.errors import InputError, require_choice, require_integer
 from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, TILE, Grid, Healpix, LatLon, Scattered, is_power_of_two, tile_count
 
 BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
@@ -24,7 +24,8 @@ UNSEEN = -1.6375e30  # HEALPix's mark for a missing pixel
 MAX_PIXELS = 1 << 30  # of one map
 MAX_POINTS = 50_000_000
 MAX_STEPS = 1_000_000
-MAX_COLUMNS = 998  # FITS has room for 999, and one may be the pixel index
+MAX_COLUMNS = 4096  # fields, with each level or member counted as one
+SPACINGS = ("linear", "log", "power", "none")
 Cards = dict[str, str | int | float | bool]
 
 
@@ -33,6 +34,8 @@ class Column:
     name: str
     unit: str = ""  # as the input gives it; empty if it gives none
     dtype: str = "float32"  # the input's own, in native byte order
+    places: tuple[int | None, ...] = ()  # along each of the map's axes, or None where its variable lacks one
+    title: str = ""  # its own name in a FITS table, where `name` is that of several columns along an axis
 
     @property
     def float_dtype(self) -> np.dtype:
@@ -50,6 +53,29 @@ class Times:
 
 
 @dataclass(frozen=True)
+class Axis:
+    """A dimension beside time and space, such as pressure, depth, frequency or an ensemble's members."""
+
+    name: str
+    values: tuple[float, ...] | tuple[str, ...]  # distinct, in the input's order
+    unit: str = ""
+    # A field is smooth in the value ("linear") or its logarithm ("log"), or is a power law of it. "none" never blends.
+    spacing: str = "linear"
+
+    def label(self, place: int) -> str:
+        value = self.values[place]
+        return f"{self.name}={value if isinstance(value, str) else format(value, 'g')}"
+
+
+class Variable(NamedTuple):
+    """Columns of one name, which follow each other and run through its axes in C order."""
+
+    name: str
+    columns: range
+    axes: tuple[int, ...]  # which of the map's it has
+
+
+@dataclass(frozen=True)
 class MapInfo:
     grid: Grid
     columns: tuple[Column, ...]
@@ -59,6 +85,28 @@ class MapInfo:
     # As JSON, the rest of an input that xarray read: dimensions, coordinates and attributes. Only fasthp.io
     # looks inside. A writer uses as much of it as still fits `grid`, `columns` and `times`.
     dataset: dict[str, Any] = field(default_factory=dict)
+    axes: tuple[Axis, ...] = ()  # at most one of which blends: the third axis
+
+    @property
+    def variables(self) -> list[Variable]:
+        variables: list[Variable] = []
+        first = 0
+        while first < len(self.columns):
+            column = self.columns[first]
+            axes = tuple(axis for axis, place in enumerate(column.places) if place is not None)
+            count = math.prod(len(self.axes[axis].values) for axis in axes)
+            variables.append(Variable(column.name, range(first, first + count), axes))
+            first += count
+        return variables
+
+    @property
+    def labels(self) -> list[str]:
+        """A name for each column that tells it from the others of its variable, such as `t level=850`."""
+        return [
+            column.title
+            or " ".join([column.name, *(self.axes[a].label(p) for a, p in enumerate(column.places) if p is not None)])
+            for column in self.columns
+        ]
 
     @property
     def npix(self) -> int:
@@ -98,17 +146,25 @@ class MapInfo:
     def to_json(self) -> dict[str, Any]:
         grid = {"latlon": _shortened(self.grid, "lats")} if isinstance(self.grid, LatLon) else asdict(self.healpix)
         optional = {"times": self.times and _shortened(self.times, "values"), "dataset": self.dataset}
-        rest = {"columns": [asdict(column) for column in self.columns], "partial": self.partial, "cards": self.cards}
+        optional["axes"] = [asdict(axis) | {"values": list(axis.values)} for axis in self.axes]
+        columns = [self._variable_record(variable) for variable in self.variables]
+        rest = {"columns": columns, "partial": self.partial, "cards": self.cards}
         return grid | rest | {key: value for key, value in optional.items() if value}
+
+    def _variable_record(self, variable: Variable) -> dict[str, Any]:
+        first, titles = self.columns[variable.columns[0]], [self.columns[place].title for place in variable.columns]
+        along = {"axes": list(variable.axes), "titles": titles if first.title else []}
+        return {"name": first.name, "unit": first.unit, "dtype": first.dtype} | {k: v for k, v in along.items() if v}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         """Undo `to_json`, raising InputError for anything that it could not have written."""
         try:
-            columns = tuple(Column(**column) for column in record["columns"])
+            axes = tuple(_parse_axis(**axis) for axis in record.get("axes", ()))
+            columns = tuple(column for entry in record["columns"] for column in _parse_variable(axes, **entry))
             grid = _parse_latlon(**record["latlon"]) if "latlon" in record else Healpix(record["nside"], record["nest"])
             times = _parse_times(**record["times"]) if "times" in record else None
-            info = cls(grid, columns, record["partial"], record["cards"], times, record.get("dataset", {}))
+            info = cls(grid, columns, record["partial"], record["cards"], times, record.get("dataset", {}), axes)
             well_formed = _is_well_formed(info) and record.keys() == info.to_json().keys()
         except (ArithmeticError, KeyError, SyntaxError, TypeError, ValueError) as error:
             raise InputError(f"the map's description is malformed ({type(error).__name__}: {error})") from error
@@ -116,6 +172,13 @@ class MapInfo:
             raise InputError("the map's description is malformed (an entry is unknown or has the wrong type)")
         check_grid(info.grid)
         return info
+
+
+def along_axes(column: Column, axes: Sequence[Axis], own: Collection[int]) -> list[Column]:
+    """Return the columns of a variable that has the `own` ones of a map's axes."""
+    check_columns(math.prod(len(axes[axis].values) for axis in own))
+    places = [range(len(axis.values)) if number in own else [None] for number, axis in enumerate(axes)]
+    return [replace(column, places=tuple(place)) for place in product(*places)]
 
 
 def evenly_spaced(first: float, last: float, count: int) -> np.ndarray:
@@ -152,12 +215,30 @@ def _parse_times(values: Any, units: str, calendar: str) -> Times:
     return Times(values, str(units), str(calendar))
 
 
+def _parse_axis(name: str, values: list[Any], unit: str, spacing: str) -> Axis:
+    require_choice("spacing", spacing, SPACINGS)
+    named = spacing == "none" and all(isinstance(value, str) for value in values)
+    numbers = () if named else tuple(map(float, values))
+    least = 0 if spacing in ("log", "power") else -math.inf
+    if not 0 < len(values) == len(set(values)) or not all(least < number < math.inf for number in numbers):
+        raise ValueError("an axis has impossible values")
+    return Axis(str(name), numbers or tuple(values), str(unit), spacing)
+
+
+def _parse_variable(
+    known: Sequence[Axis], name: str, unit: str, dtype: str, axes: Sequence[int] = (), titles: Sequence[str] = ()
+) -> list[Column]:
+    columns = along_axes(Column(name, unit, dtype), known, axes)
+    return [replace(c, title=title) for c, title in zip(columns, titles, strict=True)] if titles else columns
+
+
 def _is_well_formed(info: MapInfo) -> bool:
     return (
         (type(info.partial), type(info.cards), type(info.dataset)) == (bool, dict, dict)
         and (not isinstance(info.grid, Healpix) or (type(info.nside), type(info.nest)) == (int, bool))
         and all(isinstance(key, str) and isinstance(value, str | int | float) for key, value in info.cards.items())
-        and all(isinstance(text, str) for column in info.columns for text in asdict(column).values())
+        and all(isinstance(text, str) for c in info.columns for text in (c.name, c.unit, c.dtype, c.title))
+        and sum(axis.spacing != "none" for axis in info.axes) <= 1
         and all(is_numeric(np.dtype(column.dtype)) for column in info.columns)
         and 0 < len(info.columns) <= MAX_COLUMNS
     )
@@ -189,7 +270,7 @@ def check_points(count: int) -> None:
 
 def check_columns(count: int) -> None:
     if count > MAX_COLUMNS:
-        raise InputError(f"{count:,} columns are past the limit of {MAX_COLUMNS}: use fewer at a time")
+        raise InputError(f"{count:,} fields and levels are past the limit of {MAX_COLUMNS:,}: use fewer at a time")
 
 
 def check_grid(grid: Grid) -> None:

@@ -151,6 +151,34 @@ class Scattered:
         return f"{self.size:,} points"
 
 
+@dataclass(frozen=True)
+class Reduced:
+    """A reduced Gaussian grid. Stored ring by ring from the north, each going east around the globe from 0."""
+
+    lats: tuple[float, ...]  # degrees, falling
+    counts: tuple[int, ...]  # points on each ring
+
+    means = False
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+
+@dataclass(frozen=True, eq=False)
+class Curvilinear:
+    """Rows and columns that follow no meridian, such as a rotated or a projected grid. Stored in the input's order."""
+
+    theta: np.ndarray  # [rows, columns] float64, NaN where the input gives no place
+    phi: np.ndarray
+
+    means = False
+
+    @property
+    def size(self) -> int:
+        return self.theta.size
+
+
 Grid = Healpix | LatLon | Scattered
 
 
