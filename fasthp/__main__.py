@@ -16,6 +16,7 @@ COMMANDS = {
     "info": "describe a map, a model or a compressed file",
     "report": "compare a result with its original, in an HTML page",
     "convert": "convert a FITS map to a Zarr store",
+    "app": "look at maps, and watch them being fitted, in the browser",
 }
 
 

@@ -78,7 +78,7 @@ class World(NamedTuple):
 
 
 def fit_settings(arguments: argparse.Namespace) -> Settings:
-    given = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
+    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
