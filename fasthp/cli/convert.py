@@ -32,6 +32,6 @@ def _convert(arguments: argparse.Namespace) -> None:
     )
     for note in source.notes:
         print(note)
-    names = ", ".join(column.name for column in source.info.columns)
+    names = ", ".join(variable.name for variable in source.info.variables)
     size = format_size(size_on_disk(arguments.output))
     print(f"wrote {arguments.output}: Nside {source.info.nside}, {names}, {size}{', verified' * arguments.verify}")

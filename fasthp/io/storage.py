@@ -30,7 +30,10 @@ def plan_storage(source: Source, *, length: int = 0) -> list[Storage]:
     A step that lists fewer than `length` pixels has gaps for the rest.
     """
     dtypes = [np.dtype(column.dtype) for column in source.info.columns]
-    surveys = {place: _Survey(dtype) for place, dtype in enumerate(dtypes) if dtype.kind != "f"}
+    surveys: dict[int, _Survey] = {}
+    for _, own, _ in source.info.variables:  # the columns of one variable share a mark
+        if dtypes[own[0]].kind != "f":
+            surveys |= dict.fromkeys(own, _Survey(dtypes[own[0]]))
     for step in source.steps() if surveys else ():
         listed = 0
         for block in step.blocks():

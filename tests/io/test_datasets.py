@@ -20,7 +20,7 @@ from fasthp.errors import InputError
 from fasthp.io.cf import step_tables
 from fasthp.io.cf.output_axes import in_user_order
 from fasthp.io.inputs import describe, open_data, open_grid, open_map
-from fasthp.io.source import MapInfo, Times, read_whole
+from fasthp.io.source import Axis, MapInfo, Times, read_whole
 from fasthp.io.writers import write_map
 from fasthp.sphere.grids import Scattered
 from tests.helpers import to_array
@@ -198,7 +198,6 @@ def test_selected_values_are_written_back(levels, tmp_path, time):
     ("choices", "message"),
     [
         ({}, r"--field from t \(0\), u \(1\), land \(2\)"),
-        ({"fields": "t"}, "--select level=VALUE, from 0.1, 850; --select member=VALUE, from a, b"),
         ({"fields": "t", "select": {"level": 500}}, "level has no value 500; its values are 0.1, 850"),
         ({"fields": "t", "select": {"time": "2020-01-01T05"}}, "the nearest is 2020-01-01T06:00"),
         ({"fields": "t", "select": {"depth": 1}}, "no dimension 'depth'.*time, level, member"),
@@ -222,6 +221,16 @@ def test_a_variable_without_time_goes_with_those_that_have_it(levels, tmp_path):
     write_map(open_map(levels, all_fields=True, select={"level": 850, "member": "a"}), tmp_path / "out.zarr")
     expected = xr.load_dataset(levels).isel(level=[1], member=[0])
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "out.zarr"), expected)
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_levels_and_members_are_kept_whole(levels, tmp_path, suffix):
+    source = open_map(levels, all_fields=True)
+    assert source.info.axes == (Axis("level", (0.1, 850), "", "linear"), Axis("member", ("a", "b"), "", "none"))
+    assert source.info.labels[3:5] == ["t level=850 member=b", "u level=0.1 member=a"]
+    assert_array_equal(read_whole(source.at(2))[:4], xr.load_dataset(levels).t[2].values.reshape(4, -1))
+    write_map(source, tmp_path / f"out{suffix}")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / f"out{suffix}"), xr.load_dataset(levels))
 
 
 @pytest.mark.parametrize("held", [0, 6000, 1 << 20])

@@ -19,7 +19,7 @@ from fasthp.io.cf.output_axes import on_axes_of
 from fasthp.io.cf.xarray_writer import to_dataset
 from fasthp.io.fits import hdus as fits_hdus
 from fasthp.io.inputs import open_data, open_map
-from fasthp.io.source import Column, HeldMap, MapInfo, Series, Times, all_tiles, read_whole
+from fasthp.io.source import Axis, Column, HeldMap, MapInfo, Series, Times, all_tiles, along_axes, read_whole
 from fasthp.io.writers import check_format, write_map
 from fasthp.sphere.grids import Healpix, LatLon, Scattered
 from tests.helpers import to_array
@@ -104,6 +104,20 @@ def test_a_series_on_healpix_cells(climate, tmp_path, suffix, nest):
     assert xdggs.decode(other).dggs.grid_info.indexing_scheme == ("nested" if nest else "ring")
     again = open_map(tmp_path / f"out{suffix}")
     assert (again.info.grid, again.info.times) == (source.info.grid, source.info.times)
+
+
+@pytest.mark.parametrize("values", [(85000.0,), (72500.0, 60000.0)])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_other_levels_and_further_variables(climate, tmp_path, values, recorded):
+    info = open_data(climate.reindex(plev=[85000.0, 50000.0]).assign_coords(layer=("plev", [1, 2]))).info
+    axes = (Axis("plev", values, "Pa", "log"),)
+    columns = [*along_axes(Column("ta"), axes, [0]), *along_axes(Column("ta_STD"), axes, [0])]
+    columns += along_axes(Column("ps"), axes, [])
+    info = MapInfo(info.grid, tuple(columns), dataset=info.dataset if recorded else {}, axes=axes)
+    other = written(HeldMap(info, np.arange(len(columns))[:, None] + np.zeros(6)), tmp_path)
+    assert (other.plev.values.tolist(), other.plev.units, other.ps.ndim) == (list(values), "Pa", 2)
+    assert_array_equal(other.ta_STD[:, 0, 0], len(values) + np.arange(len(values)))
+    assert ("layer" in other.coords) == (recorded and len(values) == 1)
 
 
 def test_other_times(climate, tmp_path):

@@ -17,11 +17,13 @@ from fasthp.io.cf.selection import TimeAxis, exact_values, list_values, select
 from fasthp.io.cf.step_tables import Arrangement, StepReader, StepTable
 from fasthp.io.cf.variables import BOUNDS_KEYS, VALID_KEYS, Attributes, Group, Picks, Variable
 from fasthp.io.source import (
+    Axis,
     Cards,
     Column,
     MapInfo,
     Series,
     Source,
+    along_axes,
     check_columns,
     check_points,
     check_sides,
@@ -67,19 +69,22 @@ class DatasetMap(StoredMap):
         variable = self._maps[self.names().index(name)]
         space = self._space(variable, Choices())
         sizes = {dim: size for dim, size in variable.sizes.items() if dim not in space.sizes}
-        picks, _ = select(self._group, sizes, Choices(first_of_each=True))
-        return [f"{dim}: {list_values(self._group, dim, sizes[dim])}" for dim in picks]
+        time = select(self._group, sizes, Choices(first_of_each=True))[1]
+        others = [dim for dim in sizes if time is None or dim != time.dim]
+        return [f"{dim}: {list_values(self._group, dim, sizes[dim])}" for dim in others]
 
     def open(self, choices: Choices) -> Source:
         chosen = self._choose(choices)
-        space = self._space(chosen[0], choices)
-        sizes = max(chosen, key=lambda variable: len(variable.dims)).sizes
-        picks, axis = select(self._group, {d: n for d, n in sizes.items() if d not in space.sizes}, choices)
-        grid, arrangement, pixels = self._locate(chosen, Arrangement(space, picks, axis.dim if axis else None), choices)
+        space, sizes = self._space(chosen[0], choices), _all_sizes(chosen)
+        picks, axis, extra = select(self._group, {d: n for d, n in sizes.items() if d not in space.sizes}, choices)
+        columns = self._columns(chosen, extra)
+        arrangement = Arrangement(space, picks, axis.dim if axis else None, tuple(each.name for each in extra))
+        grid, arrangement, pixels = self._locate(chosen, arrangement, choices)
         partial = isinstance(grid, Healpix) and space.size < grid.size
         record = self._record(chosen, tuple(sizes), grid, arrangement, axis)
-        info = MapInfo(grid, self._columns(chosen), partial, self._cards(), None, record.to_json())
-        readers, codings = [StepReader(variable, arrangement) for variable in chosen], [v.map_coding for v in chosen]
+        info = MapInfo(grid, columns, partial, self._cards(), None, record.to_json(), extra)
+        readers = [StepReader(variable, arrangement) for variable in chosen]
+        codings = [v.map_coding for v, own in zip(chosen, info.variables, strict=True) for _ in own.columns]
         nest = not isinstance(grid, Healpix) or grid.nest
 
         def open_step(step: int) -> Source:
@@ -97,8 +102,13 @@ class DatasetMap(StoredMap):
     def _name(self, variable: Variable) -> str:
         return str(variable.attributes.get(self._name_key, variable.name))
 
-    def _columns(self, chosen: Sequence[Variable]) -> tuple[Column, ...]:
-        return tuple(Column(self._name(v), str(v.attributes.get("units", "")), v.coding.dtype.name) for v in chosen)
+    def _columns(self, chosen: Sequence[Variable], extra: Sequence[Axis] = ()) -> tuple[Column, ...]:
+        columns: list[Column] = []
+        for variable in chosen:
+            column = Column(self._name(variable), str(variable.attributes.get("units", "")), variable.coding.dtype.name)
+            columns += along_axes(column, extra, [n for n, axis in enumerate(extra) if axis.name in variable.dims])
+            check_columns(len(columns))
+        return tuple(columns)
 
     def _space(self, variable: Variable, choices: Choices) -> Space:
         cells, located = self._cells.space(variable), axes.find_space(variable, self._places)
@@ -118,9 +128,9 @@ class DatasetMap(StoredMap):
         check_columns(len(chosen))
         widest = max(chosen, key=lambda variable: len(variable.dims))
         space = self._space(widest, choices)
-        if not all(v.sizes.items() <= widest.sizes.items() and self._space(v, choices) == space for v in chosen):
+        if not all(self._space(v, choices) == space for v in chosen):
             shapes = "; ".join(", ".join(part) for part in self.parts())
-            raise InputError(f"the variables differ in their dimensions: choose with --field from one of {shapes}")
+            raise InputError(f"the variables differ in their grids: choose with --field from one of {shapes}")
         return chosen
 
     def _locate(
@@ -197,6 +207,19 @@ class DatasetMap(StoredMap):
             and not space.sizes.keys() <= set(variable.dims)
             and math.prod(n for dim, n in variable.sizes.items() if dim not in how.picks) <= MAX_COORDINATE_SIZE
         }
+
+
+def _all_sizes(chosen: Sequence[Variable]) -> dict[str, int]:
+    """Return the dimensions of all the variables, each one before those that it precedes in its own."""
+    dims: list[str] = []
+    for variable in sorted(chosen, key=lambda variable: -len(variable.dims)):
+        place = len(dims)
+        for dim in reversed(variable.dims):
+            if dim not in dims:
+                dims.insert(place, dim)
+            place = dims.index(dim)
+    sizes = {dim: size for variable in chosen for dim, size in variable.sizes.items()}
+    return {dim: sizes[dim] for dim in dims}
 
 
 def _coordinate(variable: Variable, picks: Picks, *, whole: bool = False) -> Coordinate:

@@ -16,7 +16,7 @@ from fasthp.io.cf.record import CARDS_KEY, NAME_KEY, Coordinate
 from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes, Picks
 from fasthp.io.files import with_history
 from fasthp.io.ordering import nest_to_ring
-from fasthp.io.source import Source
+from fasthp.io.source import Source, Variable
 from fasthp.io.storage import Storage, listed_rows, plan_storage, stored_rows, unique_names
 from fasthp.progress import Progress
 from fasthp.sphere.grids import TILE, Healpix
@@ -41,13 +41,19 @@ class Layout:
         record = self._frame.record
         self.space = record.space
         self.sizes = dict.fromkeys(record.dims, 1) | self._frame.sizes
+        self.sizes |= {axis.name: len(axis.values) for axis in info.axes}
         self.sizes |= {d: n for c in record.coordinates.values() for d, n in zip(c.dims, c.values.shape, strict=True)}
         self.coordinates = {name: self._without_dead_links(c) for name, c in record.coordinates.items()}
         cards = {CARDS_KEY: json.dumps(info.cards)} if info.cards else {}
         self.attributes = with_history(record.attributes, "history") | cards
-        names = _variable_names([c.name for c in info.columns], [*self.sizes, *self.coordinates], as_folders)
-        storages = plan_storage(source, length=math.prod(self._frame.sizes.values()))
-        self.outputs = [self._output(*entry) for entry in zip(range(len(names)), names, storages, strict=True)]
+        names = _variable_names([v.name for v in info.variables], [*self.sizes, *self.coordinates], as_folders)
+        self._storages = plan_storage(source, length=math.prod(self._frame.sizes.values()))
+        self.outputs = [self._output(variable, name) for variable, name in zip(info.variables, names, strict=True)]
+        self._homes = [  # of each column: its output, and its place there
+            (output, {info.axes[axis].name: _one(info.columns[column].places[axis]) for axis in variable.axes})
+            for output, variable in zip(self.outputs, info.variables, strict=True)
+            for column in variable.columns
+        ]
 
     def slabs(self, *, progress: bool) -> Iterator[tuple[Output, Slices, np.ndarray]]:
         """Yield every output's values in pieces of at most one step, each with its place."""
@@ -55,15 +61,15 @@ class Layout:
         with Progress("writing", source.info.steps * len(source.tiles) * TILE, shown=progress) as done:
             for step, place in enumerate(self._frame.step_places):
                 for where, columns in self._pieces(source.at(step), done):
-                    picks = {**where, time or "": slice(place, place + 1)}
-                    for output, values in zip(self.outputs, columns, strict=True):
+                    for (output, level), values in zip(self._homes, columns, strict=True):
+                        picks = {**where, **level, time or "": _one(place)}
                         if time in output.dims or step == 0:
                             key = tuple(picks.get(dim, slice(None)) for dim in output.dims)
                             yield output, key, self._arranged(values, output.dims)
 
     def _pieces(self, step: Source, done: Progress) -> Iterator[tuple[Picks, list[np.ndarray]]]:
         info, frame = step.info, self._frame
-        storages = [output.storage for output in self.outputs]
+        storages = self._storages
         rows = stored_rows(step, storages, _counted(step, done))
         reordered = isinstance(info.grid, Healpix) and info.nest != info.stored_nest
         if len(self.space) == 1 and not reordered and frame.cells is None:
@@ -81,13 +87,17 @@ class Layout:
         values = values.reshape((1,) * (len(dims) - values.ndim) + values.shape)
         return np.moveaxis(values, range(-len(self.space), 0), [dims.index(dim) for dim in self.space])
 
-    def _output(self, place: int, name: str, storage: Storage) -> Output:
-        column, record = self._source.info.columns[place], self._frame.record
-        lacked = set(record.lacks.get(column.name, ())) - set(record.space)
+    def _output(self, variable: Variable, name: str) -> Output:
+        info, record, first = self._source.info, self._frame.record, variable.columns[0]
+        column, storage = info.columns[first], self._storages[first]
+        described = column.name if column.name in record.variables else column.name.removesuffix("_STD")
+        lacked = set(record.lacks.get(described, ())) - {*record.space, *(axis.name for axis in info.axes)}
+        lacked |= {axis.name for number, axis in enumerate(info.axes) if number not in variable.axes}
+        mapping = {key: value for key, value in record.variables.get(described, {}).items() if key == "grid_mapping"}
         dims = tuple(dim for dim in record.dims if dim not in lacked)
         beside = [n for n, c in self.coordinates.items() if n not in self.sizes and set(c.dims) <= set(dims)]
         attributes = {
-            **record.variables.get(column.name, {}),
+            **record.variables.get(column.name, mapping),
             **self._frame.variable_attributes,
             **({"units": column.unit} if column.unit else {}),
             **({"coordinates": " ".join(beside)} if beside else {}),
@@ -99,6 +109,11 @@ class Layout:
         known = self._frame.record.coordinates
         kept = {k: v for k, v in coordinate.attributes.items() if k not in BOUNDS_KEYS or str(v) in known}
         return replace(coordinate, attributes=kept)
+
+
+def _one(place: int | None) -> slice:
+    assert place is not None
+    return slice(place, place + 1)
 
 
 def as_folder_name(name: str) -> str:

@@ -1,17 +1,19 @@
 """The dimensions and coordinates of an output. The input's own stay on each axis that they still fit."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from fasthp.errors import InputError
 from fasthp.io.cf.axes import Flips, latlon_grid
 from fasthp.io.cf.cells import INDEX_ATTRIBUTES, describes_healpix, grid_attributes
 from fasthp.io.cf.record import Coordinate, Record
+from fasthp.io.cf.selection import axis_values
 from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes
-from fasthp.io.source import MapInfo, Times
+from fasthp.io.source import Axis, MapInfo, Times
 from fasthp.sphere.grids import Grid, Healpix, LatLon, same_pixels
 
 _LATITUDE = {"standard_name": "latitude", "units": "degrees_north"}
@@ -55,7 +57,7 @@ def output_axes(info: MapInfo, listed_pixels: Callable[[], np.ndarray]) -> Outpu
     else:
         lat, lon = (Coordinate(("point",), *pair) for pair in _degrees(grid.theta, grid.phi))
         frame = OutputAxes(_in_new_space(record, ("point",), {"lat": lat, "lon": lon}), {"point": grid.size})
-    return replace(frame, step_places=places)
+    return replace(frame, record=_with_axes(frame.record, info.axes), step_places=places)
 
 
 def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
@@ -184,6 +186,40 @@ def _without(record: Record, names: Collection[str | None]) -> Record:
     )
 
 
+def _with_axes(record: Record, axes: Sequence[Axis]) -> Record:
+    """Return the record on these axes, and without those of the input's that are gone."""
+    sizes = {dim: n for c in record.coordinates.values() for dim, n in zip(c.dims, c.values.shape, strict=True)}
+    kept = (*record.space, record.time, *(axis.name for axis in axes))
+    record = _without(record, [dim for dim in record.dims if dim not in kept and sizes.get(dim, 1) > 1])
+    for axis in axes:
+        dim, own = axis.name, record.coordinates.get(axis.name)
+        if dim in (*record.space, record.time):
+            raise InputError(f"an axis cannot be named {dim!r}, as a dimension of the output is: give it another name")
+        labels = own.values if own is not None and own.dims == (dim,) else np.arange(sizes.get(dim, len(axis.values)))
+        place_of = {value: place for place, value in enumerate(axis_values(labels))}
+        if dim in record.dims and place_of.keys() >= set(axis.values):
+            record = _taken(record, dim, [place_of[value] for value in axis.values])
+            continue
+        stale = (*BOUNDS_KEYS, "actual_range", "formula_terms")
+        attributes = {key: value for key, value in (own.attributes if own else {}).items() if key not in stale}
+        values = np.array(axis.values, object if isinstance(axis.values[0], str) else np.float64)
+        coordinate = Coordinate((dim,), values, attributes | ({"units": axis.unit} if axis.unit else {}))
+        dims = list(record.dims)
+        if dim not in dims:
+            dims.insert(min(map(dims.index, record.space)), dim)
+        record = _without(record, [dim])
+        record = replace(record, dims=tuple(dims), coordinates=record.coordinates | {dim: coordinate})
+    return record
+
+
+def _taken(record: Record, dim: str, places: Sequence[int]) -> Record:
+    coordinates = {
+        name: replace(c, values=c.values.take(places, c.dims.index(dim))) if dim in c.dims else c
+        for name, c in record.coordinates.items()
+    }
+    return replace(record, coordinates=coordinates)
+
+
 def _with_times(record: Record, times: Times | None) -> tuple[Record, tuple[int, ...]]:
     """Return the record on these times, and the place of each along the time dimension."""
     if times is None:
@@ -195,11 +231,7 @@ def _with_times(record: Record, times: Times | None) -> tuple[Record, tuple[int,
     if str(own.attributes.get("units", "")).strip() != times.units or not place_of.keys() >= set(times.values):
         return _with_new_times(record, times), tuple(range(len(times.values)))
     kept, places = np.unique([place_of[value] for value in times.values], return_inverse=True)
-    coordinates = {
-        name: replace(c, values=c.values.take(kept, c.dims.index(record.time))) if record.time in c.dims else c
-        for name, c in record.coordinates.items()
-    }
-    return replace(record, coordinates=coordinates), tuple(places.tolist())
+    return _taken(record, record.time, kept.tolist()), tuple(places.tolist())
 
 
 def _with_new_times(record: Record, times: Times) -> Record:

@@ -78,7 +78,7 @@ class Record:
         return record
 
     def _check(self) -> None:
-        sizes = {dim: 1 for dim in self.dims if dim not in (*self.space, self.time)}
+        sizes: dict[str, int] = {}
         for coordinate in self.coordinates.values():
             for dim, size in zip(coordinate.dims, coordinate.values.shape, strict=True):
                 if sizes.setdefault(dim, size) != size or not (size or (self.healpix and dim in self.space)):

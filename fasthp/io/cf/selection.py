@@ -1,20 +1,29 @@
-"""The dimensions of a map besides space: one may be time, and one value is selected of each other."""
+"""The dimensions of a map besides space: one may be time, and each other is an axis or has one value selected."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.cf.axes import is_time
 from fasthp.io.cf.variables import Group, Picks, Variable
-from fasthp.io.source import MAX_STEPS, Times, is_numeric
+from fasthp.io.source import MAX_STEPS, Axis, Times, is_numeric
 from fasthp.io.table import Choices
 from fasthp.io.times import find_steps, format_time, has_dates, parse_times
 
 _TIME_ALIASES = ("valid_time", "time")
 _MOST_LISTED = 40
+_SPACINGS = {  # by a coordinate's unit, or else its standard name or its own
+    "log": (r"[hkd]?pa|m?bars?|mb|millibars?|decibars?|dbar|atm", r".*pressure.*|plev.*|isobaric.*"),
+    "power": (r"[kmgt]?hz|[kmgt]?ev|[nuµ]m|microns?|angstroms?", r".*(frequency|energy|wavelength|wavenumber).*|freq"),
+    "linear": (
+        r"[ck]?m|(kilo|centi)?met(er|re)s?",
+        r".*(depth|height|altitude|lev|sigma|hybrid|layer|bottom_top).*|z|theta",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +34,8 @@ class TimeAxis:
     places: np.ndarray  # of each step along the dimension
 
 
-def select(group: Group, sizes: Mapping[str, int], choices: Choices) -> tuple[Picks, TimeAxis | None]:
-    """Return the one place taken along each of these dimensions but time, and the time axis, if any is left."""
+def select(group: Group, sizes: Mapping[str, int], choices: Choices) -> tuple[Picks, TimeAxis | None, tuple[Axis, ...]]:
+    """Return the dimensions that have one place taken, the time axis, if any is left, and the other axes."""
     for dim, size in sizes.items():
         if not 1 <= size <= MAX_STEPS:
             raise InputError(f"the dimension {dim} has {size:,} entries, and must have from 1 to {MAX_STEPS:,}")
@@ -40,11 +49,32 @@ def select(group: Group, sizes: Mapping[str, int], choices: Choices) -> tuple[Pi
             raise InputError(f"there is no dimension {name!r} to select from; the map has {', '.join(sizes) or 'none'}")
     left = [dim for dim, size in sizes.items() if size > 1 and dim not in picks]
     time = next((dim for dim in left if is_time(dim, group)), None)
-    if (open_dims := [dim for dim in left if dim != time]) and not choices.first_of_each:
-        listed = "; ".join(f"--select {dim}=VALUE, from {list_values(group, dim, sizes[dim])}" for dim in open_dims)
-        raise InputError(f"the map has an extra dimension: choose with {listed}")
-    picks |= {dim: slice(0, 1) for dim in sizes if dim != time and dim not in picks}
-    return picks, None if time is None else _time_axis(group, time, sizes[time], picks)
+    whole = [] if choices.first_of_each else [dim for dim in left if dim != time]
+    picks |= {dim: slice(0, 1) for dim in sizes if dim not in (time, *whole, *picks)}
+    axes = [_axis(group, dim, sizes[dim]) for dim in whole]
+    third = max((axis for axis in axes if axis.spacing != "none"), key=lambda axis: len(axis.values), default=None)
+    axes = [axis if axis is third else replace(axis, spacing="none") for axis in axes]
+    return picks, None if time is None else _time_axis(group, time, sizes[time], picks), tuple(axes)
+
+
+def axis_values(labels: np.ndarray) -> tuple:
+    """Return a coordinate as an axis has it. A float32 of 0.1 is 0.1, and places stand in for labels that repeat."""
+    numeric = is_numeric(labels.dtype)
+    values = tuple(float(str(label + 0)) if numeric else str(label) for label in labels)
+    usable = len(set(values)) == len(values) and (not numeric or np.isfinite(labels).all())
+    return values if usable else tuple(map(float, range(len(labels))))
+
+
+def _axis(group: Group, dim: str, size: int) -> Axis:
+    own, labels = _own_coordinate(group, dim), _labels(group, dim, size)
+    values = axis_values(labels)
+    if not is_numeric(labels.dtype) or not np.allclose(values, labels) or is_time(dim, group):
+        return Axis(dim, values, spacing="none")
+    unit, name, axis, positive = (own.text(k) if own else "" for k in ("units", "standard_name", "axis", "positive"))
+    found = [kind for kind, (units, _) in _SPACINGS.items() if own and re.fullmatch(units, unit, re.I)]
+    found += [kind for kind, (_, names) in _SPACINGS.items() if re.fullmatch(names, name or dim, re.I)]
+    spacing = found[0] if found else "linear" if axis == "Z" or positive else "none"
+    return Axis(dim, values, unit, "linear" if spacing != "none" and min(values) <= 0 else spacing)
 
 
 def list_values(group: Group, dim: str, size: int) -> str:

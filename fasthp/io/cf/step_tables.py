@@ -21,6 +21,7 @@ class Arrangement:
     space: Space
     picks: Picks
     time: str | None
+    axes: tuple[str, ...] = ()  # the dimensions that are kept whole
     flips: tuple[slice, ...] = ()  # one for each dimension of space, if any is turned
     kept: np.ndarray | None = None  # the scattered points that have coordinates
 
@@ -30,7 +31,9 @@ class StepReader:
 
     def __init__(self, variable: Variable, arrangement: Arrangement) -> None:
         self._variable, self._arrangement = variable, arrangement
-        self.step_bytes = arrangement.space.size * variable.dtype.itemsize
+        self._own = [dim for dim in arrangement.axes if dim in variable.dims]
+        self._count = math.prod(variable.sizes[dim] for dim in self._own)
+        self.step_bytes = self._count * arrangement.space.size * variable.dtype.itemsize
         self.holds_steps = self.step_bytes <= HELD_BYTES or arrangement.kept is not None
         self._together = max(1, min(variable.chunks.get(arrangement.time or "", 1), HELD_BYTES // self.step_bytes))
         self._last: tuple[int, np.ndarray] | None = None
@@ -42,8 +45,8 @@ class StepReader:
         with self._reading:
             if self._last is None or self._last[0] != run:
                 self._last = run, self._read(slice(run * self._together, (run + 1) * self._together), {})
-            values = self._last[1][within].flatten()
-        return values if self._arrangement.kept is None else values[self._arrangement.kept]
+            values = self._last[1][within].reshape(self._count, -1).copy()
+        return values if self._arrangement.kept is None else values[:, self._arrangement.kept]
 
     def band(self, place: int, start: int, stop: int) -> np.ndarray:
         """Return a span of a step, reading only the rows that it crosses."""
@@ -54,16 +57,17 @@ class StepReader:
         band = self._read(
             slice(place, place + 1), {dim: slice(rows - end, rows - first) if turned else slice(first, end)}
         )
-        return band.ravel()[start - first * width : stop - first * width]
+        return band.reshape(self._count, -1)[:, start - first * width : stop - first * width]
 
     def _read(self, steps: slice, rows: Picks) -> np.ndarray:
-        """Return [steps, *space]."""
+        """Return [steps, columns, *space]."""
         arrangement, dims = self._arrangement, self._variable.dims
         stored = self._variable.read({**arrangement.picks, **rows, arrangement.time or "": steps})
         count = len(arrangement.space.sizes)
-        stored = np.moveaxis(stored, [dims.index(dim) for dim in arrangement.space.sizes], range(-count, 0))
-        stored = stored.reshape(-1, *stored.shape[-count:]).astype(self._variable.coding.stored, copy=False)
-        return stored[:, *arrangement.flips]
+        last = [dims.index(dim) for dim in (*self._own, *arrangement.space.sizes)]
+        stored = np.moveaxis(stored, last, range(-len(last), 0))
+        stored = stored.reshape(-1, self._count, *stored.shape[-count:])
+        return stored.astype(self._variable.coding.stored, copy=False)[:, :, *arrangement.flips]
 
 
 class StepTable(Table):
@@ -79,7 +83,7 @@ class StepTable(Table):
 
     def span(self, start: int, stop: int) -> list[np.ndarray]:
         if not self.held_bytes:
-            return [reader.band(self._place, start, stop) for reader in self._readers]
+            return [column for reader in self._readers for column in reader.band(self._place, start, stop)]
         with self._holding:
-            self._held = self._held or [reader.whole(self._place) for reader in self._readers]
+            self._held = self._held or [column for reader in self._readers for column in reader.whole(self._place)]
         return [column[start:stop] for column in self._held]

@@ -32,17 +32,20 @@ def convert(
         held = source.info.grid if source.info.times is None else "a series: choose one step with --select time=VALUE"
         raise InputError(f"only one HEALPix map can be converted, and {source_path} is {held}")
     require_values(source)
+    names = [v.name for v in source.info.variables] if source.info.axes else range(len(source.info.columns))
     with atomic_output(store_path) as temporary:
         write_exact_zarr(source, temporary, progress=progress)
-        if verify and not _is_same(source, open_unmasked(temporary, Choices(all_fields=True)), progress):
+        if verify and not _is_same(source, open_unmasked(temporary, Choices(names)), progress):
             raise InputError(f"the store differs from {source_path} when read back, and was not kept: check the disk")
     return source
 
 
 def _is_same(source: TableMap, copy: Source, progress: bool) -> bool:
-    if not isinstance(copy, TableMap) or source.info != copy.info or not np.array_equal(source.tiles, copy.tiles):
+    if not isinstance(copy, TableMap) or not np.array_equal(source.tiles, copy.tiles):
         return False
-    if [coding.sentinels for coding in source.codings] != [coding.sentinels for coding in copy.codings]:
+    if source.info.axes:  # such a store has its variables in another order, and its own marks for gaps
+        return all(np.array_equal(source.read(*block), copy.read(*block), equal_nan=True) for block in source.blocks())
+    if source.info != copy.info or [c.sentinels for c in source.codings] != [c.sentinels for c in copy.codings]:
         return False
     blocks = blocks_with_progress(source, "verifying", shown=progress)
     return all(_bits(source, block) == _bits(copy, block) for block in blocks)

@@ -43,7 +43,7 @@ Piece = TypeVar("Piece")
 def write_zarr(source: Source, path: Path, *, progress: bool) -> None:
     """Write a lone HEALPix map as the converter does, and any other with its input's dimensions and attributes."""
     info = source.info
-    if info.dataset or info.times is not None or not isinstance(info.grid, Healpix):
+    if info.dataset or info.axes or info.times is not None or not isinstance(info.grid, Healpix):
         _write_layout(Layout(source, as_folders=True), path, progress)
         return
     storages = plan_storage(source)
@@ -57,6 +57,9 @@ def write_zarr(source: Source, path: Path, *, progress: bool) -> None:
 
 def write_exact_zarr(source: TableMap, path: Path, *, progress: bool) -> None:
     """Write a stored map with each column's own dtype and exact values."""
+    if source.info.axes:
+        write_zarr(source, path, progress=progress)
+        return
     exact = (source.read_exact(*block) for block in blocks_with_progress(source, "converting", shown=progress))
     rows = ((pixels, *map(np.asarray, columns)) for pixels, columns in exact)
     _write_store(path, source.info, rows, source.listed_count, [coding.sentinels for coding in source.codings])
