@@ -10,6 +10,19 @@ from fasthp.kernels.operands import Directions, Samples, Stencils
 from fasthp.kernels.stencil import DIRECTIONS, UNSPECIALIZED, geometry_arguments, locate, stencil
 
 
+def features_a_program(table: Tensor) -> int:
+    """More would not fit in registers, so the programs along the launch's second axis share a wider table."""
+    return min(triton.next_power_of_2(table.shape[1]), operands.MAX_FEATURES)
+
+
+@triton.jit
+def own_features(FEATURES: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    feature = tl.arange(0, PADDED)[None, :]
+    if FEATURES > PADDED:
+        feature += tl.program_id(1) * PADDED
+    return feature
+
+
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def lookup_kernel(
     table: tl.tensor,
@@ -37,7 +50,7 @@ def lookup_kernel(
     band, position, longitude = locate(
         tl.minimum(sample, n - 1), tiles_or_theta, rings_or_phi, edges, bands, tile_bits, ring_count, nested_order, KIND
     )
-    feature = tl.arange(0, PADDED)[None, :]
+    feature = own_features(FEATURES, PADDED)
     live = (sample < n)[:, None]
     place = feature.to(tl.int64) * n + sample[:, None]
     total = tl.zeros((BLOCK, PADDED), tl.float32)
@@ -68,15 +81,15 @@ def lookup(
 
     `sums` [C, n] gets each of the first C features, summed over the levels in float32.
     """
-    launch = tuning.launches(table.device)["lookup"]
-    lookup_kernel[(triton.cdiv(samples.size, launch.block),)](
+    launch, padded = tuning.launches(table.device)["lookup"], features_a_program(table)
+    lookup_kernel[(triton.cdiv(samples.size, launch.block), triton.cdiv(table.shape[1], padded))](
         table,
         features,
         sums,
         **geometry_arguments(stencils, samples),
         MODE=mode,
         FEATURES=table.shape[1],
-        PADDED=triton.next_power_of_2(table.shape[1]),
+        PADDED=padded,
         SUMS=0 if sums is None else len(sums),
         **launch.options(),
     )

@@ -1,6 +1,6 @@
 """The transpose of the lookup: adds each sample's gradient to the cells that it read.
 
-Atomics set the speed, so samples that share cells are summed in registers tiles_or_theta: a whole program's on
+Atomics set the speed, so samples that share cells are summed in registers first: a whole program's on
 coarse levels, a few neighbours' on finer ones. Any order of samples gives the right result.
 """
 
@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fasthp.kernels import operands, tuning
+from fasthp.kernels.lookup import features_a_program, own_features
 from fasthp.kernels.operands import RingPixels, Samples, Stencils
 from fasthp.kernels.stencil import UNSPECIALIZED, VALUE, geometry_arguments, locate, stencil
 
@@ -38,7 +39,7 @@ def add_rows(
     live: tl.tensor,
     FEATURES: tl.constexpr,
 ) -> None:
-    feature = tl.arange(0, values.shape[1])[None, :]
+    feature = own_features(FEATURES, values.shape[1])
     values = as_summed_in(table, values)
     target = tl.multiple_of(tl.where(row < COPIED_ROWS, copy, table), 16)  # which keeps the atomics wide
     cells = (target + row.to(tl.int64) * FEATURES)[:, None] + feature
@@ -112,7 +113,7 @@ def scatter_kernel(
     )
     live = (sample < n) & (position == position)
     position = tl.where(live, position, 0.0)
-    feature = tl.arange(0, PADDED)[None, :]
+    feature = own_features(FEATURES, PADDED)
     place = feature.to(tl.int64) * n + sample[:, None]
     copy = copies + tl.program_id(0) % COPIES * (COPIED_ROWS * FEATURES)
     shared = tl.zeros((BLOCK, PADDED), tl.float32)
@@ -153,11 +154,12 @@ def scatter(
     An int64 table sums in fixed point, and so gives the same bits in every run.
     """
     launch, width = tuning.launches(table.device)["scatter"], table.shape[1]
-    block = max(32, launch.block // triton.next_power_of_2(triton.cdiv(width, 4)))
+    padded = features_a_program(table)
+    block = max(32, launch.block // triton.cdiv(padded, 4))
     groups, coverage = min(block // launch.chunk, 32), samples.coverage if isinstance(samples, RingPixels) else 1.0
     spans = [cells * coverage for cells in stencils.level_cells]  # cells a sample
     copies = table.new_zeros((COPIES.value, COPIED_ROWS.value, width))
-    scatter_kernel[(triton.cdiv(samples.size, block),)](
+    scatter_kernel[(triton.cdiv(samples.size, block), triton.cdiv(width, padded))](
         table,
         copies,
         touched,
@@ -167,7 +169,7 @@ def scatter(
         sum(span * launch.chunk <= tuning.MERGE_LIMITS["grouped"] for span in spans),
         **geometry_arguments(stencils, samples),
         FEATURES=width,
-        PADDED=triton.next_power_of_2(width),
+        PADDED=padded,
         SUMS=0 if sums is None else len(sums),
         GROUPS=groups,
         **launch._replace(block=block).options(),

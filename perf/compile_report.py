@@ -146,7 +146,7 @@ def main() -> None:
         for network in PYRAMID, PAPER:
             launch_network_kernels(network)
         if arguments.all:
-            for width in 1, 3, 16:
+            for width in 1, 3, 19:
                 launch_grid_kernels(width, every_variant=False)
             launch_decoder_kernels(4, 3, every_variant=False)
             for network in PYRAMID, PAPER:

@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from fasthp.errors import InputError, parse_size, require_integer
+from fasthp.errors import InputError, parse_size
 from fasthp.evaluation.holdout import Holdout
 from fasthp.fitting.decoding import FEWEST_PIXELS_A_CELL, DecoderMethod
 from fasthp.fitting.direct import DirectMethod
@@ -28,7 +28,7 @@ from fasthp.fitting.verbatim import Fenced, keep_classes, keep_zeros_and_outlier
 from fasthp.io.files import format_size
 from fasthp.io.meaning import Meaning, stated_meanings
 from fasthp.io.source import BLOCK_TILES, MapInfo, Source, Stacked, require_values
-from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS
+from fasthp.kernels.operands import MAX_OUTPUTS
 from fasthp.models.coverage import Verbatim, count_run_ends
 from fasthp.models.file import bytes_beside_tensors, verbatim_bytes
 from fasthp.models.pairs import Pair, embedded, usable_pairs
@@ -116,7 +116,8 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     require_values(source)
     glances = _glances(source)
     meanings = _meanings(source, settings, glances)
-    pairs = usable_pairs(source, meanings) if len(meanings) > 1 or meanings[0].kind == "angle" else []
+    spare = _spare_outputs(source, settings)
+    pairs = usable_pairs(source, meanings, spare) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     outputs = embedded(source, pairs) if pairs else source
     design, holdouts = choose_design(outputs, settings, device), partial(_holdout, settings, source.info)
     verbatim: dict[int, Verbatim] = {}
@@ -148,7 +149,6 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
 
 def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
     """For resolved settings. `budget` is the most that `Design.stored_bytes` may be."""
-    require_integer("the number of fields", len(source.info.columns), 1, MAX_OUTPUTS)
 
     def design(precision: str, coarseness: float = 1.0) -> Design:
         shape = designs(coarseness)
@@ -175,7 +175,7 @@ def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
     grid = source.info.grid
     if settings.model not in GRID_MODELS:
         return [CoordinateMethod]
-    if settings.preset == "paper" or (settings.features or MAX_FEATURES) < len(source.info.columns):
+    if settings.preset == "paper" or (settings.features or math.inf) < len(source.info.columns):
         return [LearnedMethod]
     if settings.upsample > 1:
         return [ExactMethod]
@@ -186,6 +186,19 @@ def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
     if matches(finest, grid):
         return [ExactMethod, *coarser]
     return [DecoderMethod] if pixels_a_cell(finest, grid) >= FEWEST_PIXELS_A_CELL else [DirectMethod, *coarser]
+
+
+def _spare_outputs(source: Source, settings: Settings) -> float:
+    """Return how many outputs a model can have beside the map's columns."""
+    count = len(source.info.columns)
+    if _methods_for(source, settings)[0] not in (CoordinateMethod, LearnedMethod, DirectMethod):
+        return math.inf
+    if count > MAX_OUTPUTS:
+        raise InputError(
+            f"this model holds at most {MAX_OUTPUTS} fields or levels, not {count}: choose fewer with --field and"
+            " --select, or use the map's own grid or a coarser one, with no --preset or other --model"
+        )
+    return MAX_OUTPUTS - count
 
 
 def reading_threads() -> int:

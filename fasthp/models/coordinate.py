@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fasthp.errors import require_choice, require_integer
-from fasthp.kernels.operands import Directions
+from fasthp.kernels.operands import MAX_OUTPUTS, Directions
 from fasthp.models import PRECISIONS
 from fasthp.models.encodings import Encoding, Fourier, Harmonics, HashGrid, Plain, Positional, Siren, Wire
 from fasthp.models.model import NetworkArchitecture, NetworkModel, Packing, Shapes, common_settings
@@ -63,6 +63,8 @@ class CoordinateArchitecture(NetworkArchitecture):
     context: Levels | None = None  # one coarse grid, fitted first and added to the outputs
 
     precisions = PRECISIONS[:3]
+
+    most_outputs = MAX_OUTPUTS
 
     def __post_init__(self) -> None:
         super().__post_init__()

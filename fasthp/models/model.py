@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import require_choice, require_integer
-from fasthp.kernels.operands import MAX_OUTPUTS, Directions, Network
+from fasthp.io.source import MAX_COLUMNS
+from fasthp.kernels.operands import Directions, Network
 from fasthp.models import PRECISIONS
 from fasthp.models.pairs import Pair, project
 from fasthp.ops.backend import backend_for
@@ -69,9 +70,10 @@ class Architecture(ABC):
     timed: bool = False  # whether the time is an input
 
     precisions: ClassVar[Sequence[str]] = PRECISIONS
+    most_outputs: ClassVar[int] = 2 * MAX_COLUMNS  # an angle takes two
 
     def __post_init__(self) -> None:
-        require_integer("the number of fields", self.outputs, 1, MAX_OUTPUTS)
+        require_integer("the number of fields", self.outputs, 1, self.most_outputs)
 
     @property
     @abstractmethod

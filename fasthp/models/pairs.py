@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fasthp.io.meaning import Meaning
 from fasthp.io.source import Column, MapInfo, Series, Source
-from fasthp.kernels.operands import MAX_OUTPUTS, Directions
+from fasthp.kernels.operands import Directions
 from fasthp.ops.geometry import Pixels, directions
 from fasthp.sphere.grids import TILE, LatLon, tile_count
 
@@ -48,30 +48,40 @@ class Pair(NamedTuple):
         return (east, -south) if self.kind == "wind" else (south, east if self.kind == "cosmo" else -east)
 
 
+def _axes_by_kind(pairs: Sequence[Pair], points: Directions) -> dict[str, tuple[Tensor, Tensor]]:
+    one_of_each = {pair.kind: pair for pair in pairs if pair.kind not in RADIANS}
+    return {kind: pair.axes(points) for kind, pair in one_of_each.items()}
+
+
 def find_pairs(info: MapInfo) -> list[Pair]:
-    """Return the pairs that the columns' names show. The members of one have the same unit."""
-    names = [column.name.strip().lower() for column in info.columns]
+    """Return the pairs that the variables' names show, level by level. The members of one have the same unit."""
+    variables = info.variables
+    names = [variable.name.strip().lower() for variable in variables]
+    forms = [(info.columns[variable.columns[0]].unit, variable.axes) for variable in variables]
     stokes = "iau" if str(info.cards.get("POLCCONV", "")).strip().upper() == "IAU" else "cosmo"
     pairs: list[Pair] = []
+    taken: set[int] = set()
     for kind, (pattern, partner) in [*((stokes, rule) for rule in _STOKES), *(("wind", rule) for rule in _WINDS)]:
         for first, name in enumerate(names):
             if (match := re.fullmatch(pattern, name)) and match.expand(partner) in names:
-                second, taken = names.index(match.expand(partner)), {place for pair in pairs for place in pair[:2]}
-                if not {first, second} & taken and info.columns[first].unit == info.columns[second].unit:
-                    pairs.append(Pair(first, second, kind))
+                second = names.index(match.expand(partner))
+                if not {first, second} & taken and forms[first] == forms[second]:
+                    taken |= {first, second}
+                    members = zip(variables[first].columns, variables[second].columns, strict=True)
+                    pairs += [Pair(one, other, kind) for one, other in members]
     return pairs
 
 
 def embed(pairs: Sequence[Pair], values: Tensor, points: Directions) -> Tensor:
     """From the columns [columns, n] to a model's outputs [columns + pairs, n]."""
-    rows = list(values)
+    rows, axes = list(values), _axes_by_kind(pairs, points)
     for pair in pairs:
         if pair.kind in RADIANS:
             angle = values[pair.first] * RADIANS[pair.kind]
             rows[pair.first] = angle.cos()
             rows.append(angle.sin())
             continue
-        one, other = pair.axes(points)
+        one, other = axes[pair.kind]
         rows[pair.first], rows[pair.second], z = values[pair.first] * one + values[pair.second] * other
         rows.append(z)
     return torch.stack(rows)
@@ -79,25 +89,25 @@ def embed(pairs: Sequence[Pair], values: Tensor, points: Directions) -> Tensor:
 
 def project(pairs: Sequence[Pair], outputs: Tensor, points: Directions) -> Tensor:
     """Undo `embed`."""
-    rows = list(outputs[: len(outputs) - len(pairs)])
+    rows, axes = list(outputs[: len(outputs) - len(pairs)]), _axes_by_kind(pairs, points)
     for pair, z in zip(pairs, outputs[len(rows) :], strict=True):
         if pair.kind in RADIANS:
             rows[pair.first] = torch.atan2(z, rows[pair.first]) / RADIANS[pair.kind]
             continue
         vector = torch.stack([rows[pair.first], rows[pair.second], z])
-        rows[pair.first], rows[pair.second] = ((vector * axis).sum(0) for axis in pair.axes(points))
+        rows[pair.first], rows[pair.second] = ((vector * axis).sum(0) for axis in axes[pair.kind])
     return torch.stack(rows)
 
 
-def usable_pairs(source: Source, meanings: Sequence[Meaning]) -> list[Pair]:
-    """Return the angles, and the pairs whose members are continuous and have the same gaps."""
+def usable_pairs(source: Source, meanings: Sequence[Meaning], most: float = math.inf) -> list[Pair]:
+    """Return the angles, and up to `most` in all, the pairs whose members are continuous and have the same gaps."""
     angles = [
         Pair(place, place, "degrees" if meaning.turn == 360 else "radians")
         for place, meaning in enumerate(meanings)
         if meaning.kind == "angle"
     ]
     pairs = [p for p in find_pairs(source.info) if {meanings[member].kind for member in p[:2]} == {"continuous"}]
-    pairs = pairs[: max(MAX_OUTPUTS - len(meanings) - len(angles), 0)]
+    pairs = [pair for count, pair in enumerate(pairs, len(angles)) if count < most]
     for step in source.steps() if pairs else ():
         for block in step.blocks():
             missing = np.isnan(step.read(*block))

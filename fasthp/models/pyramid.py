@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import require_integer
-from fasthp.kernels.operands import MAX_FEATURES, MAX_WIDTH, PAGE_BITS, Directions, Samples
+from fasthp.kernels.operands import MAX_FEATURES, MAX_OUTPUTS, MAX_WIDTH, PAGE_BITS, Directions, Samples
 from fasthp.models import PRECISIONS
 from fasthp.models.model import (
     NetworkArchitecture,
@@ -36,7 +36,7 @@ class PyramidArchitecture(NetworkArchitecture):
     skip: bool  # whether feature c of every level is also added straight to output c
     detail: Levels | None = None  # of an upsampled model in a file of version 2: it is added to the outputs
 
-    precisions = PRECISIONS[:3]
+    precisions, most_outputs = PRECISIONS[:3], MAX_OUTPUTS
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -105,7 +105,7 @@ def sample_points(kind, pyramid):
 
 
 @pytest.mark.parametrize(
-    ("kind", "width"), [("tiles", 2), ("tiles", 3), ("rings", 1), ("directions", 2), ("directions", 16)]
+    ("kind", "width"), [("tiles", 2), ("tiles", 3), ("rings", 1), ("directions", 2), ("directions", 19)]
 )
 def test_all_levels_and_their_transpose_agree_with_autograd(each_backend, kind, width):
     backend, device = each_backend

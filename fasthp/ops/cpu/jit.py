@@ -1,11 +1,12 @@
 """How the CPU kernels are compiled and called."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ parallel = cached_jit(_DIGEST, parallel=True, nogil=True, fastmath=_FUSED)
 serial = cached_jit(_DIGEST, _nrt=False, fastmath=_FUSED)
 inline = cached_jit(_DIGEST, _nrt=False, forceinline=True, fastmath=_FUSED)
 reordering = cached_jit(_DIGEST, _nrt=False, fastmath=_FUSED | {"reassoc"})  # lets sums become SIMD code
+
+_UNROLLED = (1, 2, 3, 4, 8)  # each costs a compilation; all other counts share one
 
 _one_at_a_time = threading.Lock()  # Numba's fallback thread pool aborts when two threads enter it
 
@@ -43,6 +46,6 @@ def given(buffer: Tensor | None) -> Tensor:
     return torch.empty(0, 0, dtype=torch.float32) if buffer is None else buffer
 
 
-def constant(count: int) -> tuple[int, ...]:
-    """Carry `count` in a type, as a tuple's length, so that Numba unrolls loops over it."""
-    return (0,) * count
+def constant(count: int) -> Sized:
+    """Carry `count` as a length: a tuple's is part of its type, so Numba unrolls loops over it."""
+    return (0,) * count if count in _UNROLLED else np.empty(count, np.uint8)
