@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fasthp.errors import InputError
 from fasthp.io.fits import hdus as fits_hdus
 from fasthp.io.inputs import describe, open_map
-from fasthp.io.source import Column, require_values
-from fasthp.sphere.grids import TILE
+from fasthp.io.source import Axis, Column, HeldMap, MapInfo, along_axes, read_whole, require_values
+from fasthp.io.writers import write_map
+from fasthp.sphere.grids import TILE, Healpix
 from tests.helpers import to_array
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -295,6 +296,7 @@ def test_multiorder_totals_keep_their_sum_and_classes_stay_whole(tmp_path, nside
         ({"NSIDE": 16384}, "Nside 16384 is impossible"),
         ({"NSIDE": "four"}, "not a whole number"),
         ({"INDXSCHM": "SPARSE"}, "SPARSE.*IMPLICIT or EXPLICIT"),
+        ({"PIXTYPE": "HEALSPARSE"}, "HealSparse.*format='healpix'"),
         ({"ORDERING": "SPIRAL"}, "neither ring nor nested"),
     ],
 )
@@ -370,3 +372,54 @@ def test_offsets_past_32_bits(tmp_path):
         file.write(bytes(-file.tell() % 2880))
     source = open_map(tmp_path / "sparse.fits")
     np.testing.assert_array_equal(source.read(len(source.tiles) - 1, len(source.tiles))[0, 0], values)
+
+
+@pytest.mark.parametrize("cards", [{"COORD": "C"}, {"COORD": "C", "COORDSYS": "unknown"}, {"COORDSYS": "C"}])
+def test_a_mask_in_another_frame_is_refused_whatever_its_card(tmp_path, cards):
+    mask = one_column(tmp_path / "mask.fits", np.ones(192), **cards)
+    with pytest.raises(InputError, match="the mask in equatorial"):
+        open_map(one_column(tmp_path / "map.fits", sky(4), COORDSYS="G"), mask=mask)
+
+
+def with_axes(partial=False):
+    axes = Axis("level", (850.0, 1.2345678901234567e-05), "hPa", "log"), Axis("member", ("a", "b c"), spacing="none")
+    bands = [Column("sky", "mK", places=(place, None), title=title) for place, title in enumerate(["K", "Ka"])]
+    columns = (*along_axes(Column("t", "K"), axes, (0, 1)), Column("land", places=(None, None)), *bands)
+    values = np.stack([sky(2, seed=seed) for seed in range(len(columns))])
+    return HeldMap(MapInfo(Healpix(2), columns, partial, axes=axes), values), values
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_axes_are_written_as_columns_and_read_back(tmp_path, partial):
+    source, values = with_axes(partial)
+    write_map(source, path := tmp_path / "map.fits")
+    assert_array_equal(hp.read_map(path, None, nest=True), values)
+    assert fits.getdata(path).names[partial:][1::4] == ["t_level_850_member_b_c", "K"]
+    whole = open_map(path, all_fields=True).info
+    assert (whole.axes, whole.columns) == (source.info.axes, source.info.columns) and "TVAR2" not in whole.cards
+    assert "member: a, b c" in "\n".join(describe(path))
+    for choices, rows, axes in [
+        ({}, [0, 1, 2, 3], ["level", "member"]),
+        ({"fields": ["sky", "t"], "select": {"level": "850"}}, [5, 0, 1], ["member"]),
+        ({"fields": "Ka"}, [6], []),
+    ]:
+        chosen = open_map(path, **choices)
+        assert_array_equal(read_whole(chosen), values[rows])
+        assert [axis.name for axis in chosen.info.axes] == axes
+    with pytest.raises(InputError, match="no value 7; its values are 850, "):
+        open_map(path, select={"level": 7})
+
+
+def test_axes_that_no_longer_fit_the_table_are_passed_over(tmp_path):
+    write_map(with_axes()[0], path := tmp_path / "map.fits")
+    fits.delval(path, "TAX2_3", ext=1)
+    info = open_map(path, all_fields=True).info
+    assert not info.axes and [column.name for column in info.columns] == fits.getdata(path).names
+
+
+def test_too_many_columns_for_a_table_are_refused(tmp_path):
+    axis = Axis("level", tuple(map(float, range(999))))
+    info = MapInfo(Healpix(1), tuple(along_axes(Column("t"), [axis], [0])), axes=(axis,))
+    with pytest.raises(InputError, match="at most 998 columns, not 999"):
+        write_map(HeldMap(info, np.zeros((999, 12), "f4")), tmp_path / "map.fits")
+    assert not list(tmp_path.iterdir())

@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.io.fits.axis_cards import choose, list_values, read_axes
 from fasthp.io.fits.hdus import INDEX_NAMES, FitsColumn, FitsFile, FitsTable, Hdu, descriptive
 from fasthp.io.meaning import KINDS, Meaning, stated_meanings
-from fasthp.io.source import Column, MapInfo, check_nside
-from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, nside_of, whole_number
+from fasthp.io.source import Axis, Cards, Column, MapInfo, check_nside
+from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, find_column, nside_of, whole_number
 from fasthp.sphere.grids import Healpix
 
-_INHERITED_CARDS = ("NSIDE", "ORDERING", "COORDSYS", "POLCCONV")  # some files give them in the primary header only
+_INHERITED_CARDS = ("NSIDE", "ORDERING", "POLCCONV")  # some files give them in the primary header only
 DEFAULT_MAX_NSIDE = 512
 _FIRST_UNIQ = 4 ** np.arange(1, 32)  # of each order from 0 to 30: uniq = 4^(order + 1) + pixel
 
@@ -27,17 +29,21 @@ class FitsMap(StoredMap):
         self._file, self._hdu, self.number = file, hdu, hdu.number
         primary = file.hdus[0].cards
         self._cards = hdu.cards | {key: primary[key] for key in _INHERITED_CARDS if key in primary.keys() - hdu.cards}
+        self._cards |= _frame_card(hdu.cards, primary)
         self.ordering = self._text("ORDERING") or None
 
     def names(self) -> list[str]:
+        if self._along_axes is not None:
+            return [variable.name for variable in self._along_axes.variables]
         return [column.column.name for column in self._map_columns(self._index_column())]
+
+    def extra_dimensions(self, name: str) -> list[str]:
+        return [f"{axis.name}: {list_values(axis)}" for axis in (self._along_axes.axes if self._along_axes else ())]
 
     def open(self, choices: Choices) -> TableMap:
         self._check_complete()
-        choices.require_no_selection()
         index = self._index_column()
-        columns = self._map_columns(index)
-        chosen = [columns[place] for place in choices.columns(self.names())]
+        chosen, axes = self._choose(self._map_columns(index), choices)
         pixels = None if index is None else index.coding.exact(self._whole([index])[0])
         if pixels is not None and self.ordering == "NUNIQ":
             choices.nest("nested")
@@ -46,11 +52,25 @@ class FitsMap(StoredMap):
             raise InputError("an Nside can be chosen only for a multi-order map, and this one is flat")
         nside, nest = self._nside(index), choices.nest(self.ordering)
         check_nside(nside, nest=nest)
-        info = MapInfo(
-            Healpix(nside, nest), tuple(c.column for c in chosen), index is not None, descriptive(self._cards)
-        )
+        columns = tuple(column.column for column in chosen)
+        info = MapInfo(Healpix(nside, nest), columns, index is not None, descriptive(self._cards), axes=axes)
         table = FitsTable(self._file, self._hdu, chosen)
         return TableMap(info, table, [column.coding for column in chosen], nest=nest, pixels=pixels)
+
+    @cached_property
+    def _along_axes(self) -> MapInfo | None:
+        flat = "AXNAM1" not in self._cards or self.ordering == "NUNIQ"
+        return None if flat else read_axes(self._cards, self._map_columns(self._index_column()))
+
+    def _choose(self, columns: list[FitsColumn], choices: Choices) -> tuple[list[FitsColumn], tuple[Axis, ...]]:
+        """Where the table has axes, a field is a whole variable, unless it is the name of one of its columns."""
+        titles, info = [column.column.name for column in columns], self._along_axes
+        others = [field for field in choices.fields if find_column(self.names(), field) is None]
+        if info is None or (others and all(find_column(titles, field) is not None for field in others)):
+            choices.require_no_selection()
+            return [columns[place] for place in choices.columns(titles)], ()
+        places, chosen, axes = choose(info, choices)
+        return [replace(columns[place], column=column) for place, column in zip(places, chosen, strict=True)], axes
 
     def _text(self, key: str) -> str:
         return str(self._cards.get(key, "")).strip().upper()
@@ -124,6 +144,8 @@ class FitsMap(StoredMap):
 def find_maps(path: Path) -> list[FitsMap]:
     """Return the file's maps: the tables that have HEALPix cards or, if none does, the length of a full sky."""
     file = FitsFile(path)
+    if any(str(hdu.cards.get("PIXTYPE")).strip().upper() == "HEALSPARSE" for hdu in file.hdus):
+        raise InputError("HealSparse files are not supported: save it with HealSparseMap.write(path, format='healpix')")
     tables = [hdu for hdu in file.hdus if hdu.columns]
     declared = [hdu for hdu in tables if hdu.cards.keys() & {"PIXTYPE", "ORDERING", "NSIDE"}]
     hdus = declared or [hdu for hdu in tables if _counted_nside(hdu) or "NSIDE" in file.hdus[0].cards]
@@ -134,6 +156,13 @@ def find_maps(path: Path) -> list[FitsMap]:
     if any(hdu.cards.get("NAXIS") for hdu in file.hdus):
         raise InputError("this FITS file holds an image, not a HEALPix table: try reproject.reproject_to_healpix")
     raise InputError("this FITS file holds no table: it is truncated, or is not a HEALPix map")
+
+
+def _frame_card(own: Cards, primary: Cards) -> Cards:
+    """Return COORDSYS, which some files call COORD, or give in the primary header only."""
+    stated = [cards[key] for cards in (own, primary) for key in ("COORDSYS", "COORD") if key in cards]
+    known = [frame for frame in stated if str(frame).strip().upper() not in ("", "UNKNOWN")]
+    return {"COORDSYS": (known or stated)[0]} if stated else {}
 
 
 def _counted_nside(hdu: Hdu) -> int | None:

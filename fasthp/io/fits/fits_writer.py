@@ -14,8 +14,10 @@ from typing import IO
 import numpy as np
 from astropy.io import fits
 
+from fasthp.errors import InputError
 from fasthp.io.files import with_history
-from fasthp.io.fits.hdus import BLOCK_BYTES, COMMENTARY_KEYS, INDEX_NAMES, descriptive
+from fasthp.io.fits.axis_cards import MAX_AXES, axis_cards, column_titles
+from fasthp.io.fits.hdus import BLOCK_BYTES, COMMENTARY_KEYS, INDEX_NAMES, MAX_FIELDS, descriptive
 from fasthp.io.ordering import blocks_with_progress, nest_to_ring
 from fasthp.io.source import UNSEEN, MapInfo, Source, ordering_name
 from fasthp.io.storage import Storage, plan_storage, stored_rows, unique_names
@@ -42,6 +44,9 @@ def write_gzipped_fits(source: Source, path: Path, *, progress: bool) -> None:
 
 
 def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
+    for what, listed, most in (("columns", source.info.columns, MAX_FIELDS), ("axes", source.info.axes, MAX_AXES)):
+        if len(listed) > most:
+            raise InputError(f"a FITS table holds at most {most} {what}, not {len(listed):,}: write .nc or .zarr")
     source = source.at(0)
     info, storages = source.info, plan_storage(source)
     stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
@@ -118,7 +123,7 @@ def _on_one_card(text: str, room: int = _LONGEST_TEXT) -> str:
 
 
 def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
-    names = [_on_one_card(column.name, _LONGEST_TEXT - 4).strip() or "_" for column in info.columns]
+    names = [_on_one_card(title, _LONGEST_TEXT - 4).strip() or "_" for title in column_titles(info)]
     names = ["PIXEL"] * info.partial + unique_names(names, INDEX_NAMES)
     units = [""] * info.partial + [column.unit for column in info.columns]
     header = fits.BinTableHDU().header
@@ -128,10 +133,19 @@ def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
     cards = with_history(descriptive(info.cards), "HISTORY")
     # The input's OBJECT, the name of what was observed, wins over healpy's.
     header.update({key: value for key, value in _layout_cards(info).items() if key not in cards})
+    for key, value in axis_cards(info, 1 + info.partial).items():
+        header.append(_exact_card(key, value))
     with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
         for key, value in cards.items():
             header.extend(_cards(key, value), strip=False, end=True)
         return (fits.PrimaryHDU().header.tostring() + header.tostring()).encode("ascii")
+
+
+def _exact_card(key: str, value: str | float) -> fits.Card:
+    """astropy would cut a number to 20 characters."""
+    if isinstance(value, str):
+        return fits.Card(key, _ascii(value))
+    return fits.Card.fromstring(f"{key:8}= {float(value)!r:>20}".upper())
 
 
 def _cards(key: str, value: str | float) -> list[fits.Card]:

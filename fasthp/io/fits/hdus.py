@@ -26,6 +26,7 @@ SLAB_BYTES = 16 << 20  # the most that one thread reads at once
 HELD_BYTES = 512 << 20  # columns that need reordering are held in memory up to this size
 MAX_UNPACKED_BYTES = 32 << 30  # ten float32 columns at Nside 8192 take 30 GiB
 BLOCK_BYTES = 2880
+MAX_FIELDS = 998  # a table has at most 999 columns, and one may list the pixels
 _MOST_HEADER_BYTES = 16 << 20  # in all
 
 _per_thread = threading.local()
@@ -34,6 +35,7 @@ INDEX_NAMES = ("PIXEL", "PIX", "UNIQ")
 _LAYOUT_KEY = re.compile(
     r"|SIMPLE|EXTEND|XTENSION|BITPIX|NAXIS\d*|PCOUNT|GCOUNT|TFIELDS|THEAP|CHECKSUM|DATASUM|CONTINUE|END"
     r"|T(TYPE|FORM|UNIT|NULL|SCAL|ZERO|DISP|DIM|BCOL|COMM|UCD|[DL]MIN|[DL]MAX)\d+|BANDSHDU"
+    r"|AX(NAM|UNI|SPC)\d|TVAR\d+|TAX\d_\d+"
     r"|PIXTYPE|ORDERING|NSIDE|ORDER|NPIX|OBS_NPIX|FIRSTPIX|LASTPIX|INDXSCHM|GRAIN|BAD_DATA|MOC|MOCORDER"
 )
 
@@ -46,6 +48,7 @@ class FitsColumn:
     coding: Coding
     offset: int
     repeat: int
+    number: int  # in its table, from 1
 
 
 @dataclass(frozen=True)
@@ -217,7 +220,8 @@ def _numeric_columns(hdu: fits.BinTableHDU, cards: Cards) -> tuple[FitsColumn, .
         if column.format.format in "LBIJKED" and column.format.repeat:
             coding = _coding(column, cards)
             name, unit = (column.name or "").strip() or f"COLUMN{place}", str(cards.get(f"TUNIT{place + 1}", ""))
-            columns.append(FitsColumn(Column(name, unit, coding.dtype.name), coding, offset, column.format.repeat))
+            described = Column(name, unit, coding.dtype.name)
+            columns.append(FitsColumn(described, coding, offset, column.format.repeat, place + 1))
         offset += column.dtype.itemsize
     if offset > int(cards["NAXIS1"]):
         raise ValueError("the columns are wider than a row")
