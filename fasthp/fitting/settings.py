@@ -75,6 +75,8 @@ class Settings:
     upsample: int = 1
     pixels: str | None = None
     extensive: bool = False
+    guide: Any = ()  # maps that help to upsample and to fill, as paths, arrays or Sources; one needs no tuple
+    variance: Any = None  # of each pixel's noise: a field's name, a path, an array or a Source
     levels: int | None = None
     growth: float | None = None
     features: int | None = None
@@ -102,6 +104,8 @@ class Settings:
         for name, value in vars(self).items():
             if isinstance(value, np.generic):  # JSON, and so the model file, takes only Python's own numbers
                 object.__setattr__(self, name, value.item())
+        guides = () if self.guide is None else self.guide if isinstance(self.guide, list | tuple) else (self.guide,)
+        object.__setattr__(self, "guide", tuple(guides))
         for name, choices in (
             ("model", MODELS),
             ("preset", tuple(PRESETS)),
@@ -126,8 +130,11 @@ class Settings:
                 parse_size(size)
 
     def to_json(self) -> dict[str, Any]:
-        """Return those that a model depends on: not where it was fitted."""
-        return {name: value for name, value in vars(self).items() if name not in ("device", "max_memory", "stream")}
+        """Return those that a model depends on: not where it was fitted, nor where other maps came from."""
+        left_out = "device", "max_memory", "stream", "guide", "variance"
+        others = {"guide": len(self.guide), "variance": self.variance is not None}
+        own = {name: value for name, value in vars(self).items() if name not in left_out}
+        return own | {name: value for name, value in others.items() if value}
 
     def resolved(self, grid: Grid) -> "Settings":
         """Return these settings with the model named, and the preset's values where the user gave none."""
@@ -189,11 +196,7 @@ def pixels_a_cell(level: Levels, grid: Healpix | LatLon) -> float:
 
 def spacing(grid: Grid) -> float:
     """Return the distance between neighbouring pixels in radians, or for points that between the cells they need."""
-    if isinstance(grid, Healpix):
-        return grid.spacing
-    if isinstance(grid, LatLon):
-        return min(float(np.median(np.diff(grid.theta))), math.radians(grid.step))
-    return math.sqrt(4 * math.pi / _point_cells(grid))
+    return math.sqrt(4 * math.pi / _point_cells(grid)) if isinstance(grid, Scattered) else grid.spacing
 
 
 def output_grid(grid: Scattered, levels: Levels | None) -> Healpix | LatLon:

@@ -7,15 +7,29 @@ Tile `t` holds the pixels from `t * TILE`.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise, product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fasthp.errors import InputError, require_choice, require_integer
-from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, TILE, Grid, Healpix, LatLon, Scattered, is_power_of_two, tile_count
+from fasthp.errors import InputError, require_choice
+from fasthp.sphere.grids import (
+    MAX_NSIDE,
+    MAX_SIDE,
+    TILE,
+    Curvilinear,
+    Grid,
+    Healpix,
+    LatLon,
+    Reduced,
+    Scattered,
+    is_power_of_two,
+    tile_count,
+)
+from fasthp.sphere.records import evenly_spaced as evenly_spaced
+from fasthp.sphere.records import grid_from_json, grid_to_json, lengthened, shortened
 
 BLOCK_TILES = 1024  # 4^9 pixels: the unit of reading, and one Zarr chunk
 UNSEEN = -1.6375e30  # HEALPix's mark for a missing pixel
@@ -144,8 +158,9 @@ class MapInfo:
         return replace(self, times=None)
 
     def to_json(self) -> dict[str, Any]:
-        grid = {"latlon": _shortened(self.grid, "lats")} if isinstance(self.grid, LatLon) else asdict(self.healpix)
-        optional = {"times": self.times and _shortened(self.times, "values"), "dataset": self.dataset}
+        grid = asdict(self.healpix) if isinstance(self.grid, Healpix | Scattered) else grid_to_json(self.grid)
+        times = self.times and vars(self.times) | {"values": shortened(self.times.values)}
+        optional: dict[str, Any] = {"times": times, "dataset": self.dataset}
         optional["axes"] = [asdict(axis) | {"values": list(axis.values)} for axis in self.axes]
         columns = [self._variable_record(variable) for variable in self.variables]
         rest = {"columns": columns, "partial": self.partial, "cards": self.cards}
@@ -162,7 +177,7 @@ class MapInfo:
         try:
             axes = tuple(_parse_axis(**axis) for axis in record.get("axes", ()))
             columns = tuple(column for entry in record["columns"] for column in _parse_variable(axes, **entry))
-            grid = _parse_latlon(**record["latlon"]) if "latlon" in record else Healpix(record["nside"], record["nest"])
+            grid = Healpix(record["nside"], record["nest"]) if "nside" in record else grid_from_json(record)
             times = _parse_times(**record["times"]) if "times" in record else None
             info = cls(grid, columns, record["partial"], record["cards"], times, record.get("dataset", {}), axes)
             well_formed = _is_well_formed(info) and record.keys() == info.to_json().keys()
@@ -181,35 +196,8 @@ def along_axes(column: Column, axes: Sequence[Axis], own: Collection[int]) -> li
     return [replace(column, places=tuple(place)) for place in product(*places)]
 
 
-def evenly_spaced(first: float, last: float, count: int) -> np.ndarray:
-    """As `linspace`, by a formula that stored files can rely on."""
-    values = first + np.arange(count) * ((last - first) / (count - 1))
-    values[-1] = last
-    return values
-
-
-def _shortened(axis: LatLon | Times, key: str) -> dict[str, Any]:
-    """Return the fields, with evenly spaced numbers as their ends and their count: a list can outweigh a model."""
-    record = {entry.name: getattr(axis, entry.name) for entry in fields(axis)}
-    values = record[key]
-    even = len(values) > 2 and np.array_equal(values, evenly_spaced(values[0], values[-1], len(values)))
-    return record | {key: {"first": values[0], "last": values[-1], "count": len(values)} if even else list(values)}
-
-
-def _lengthened(values: Any) -> tuple[float, ...]:
-    if not isinstance(values, dict):
-        return tuple(map(float, values))
-    require_integer("the length of an axis", values["count"], 2, MAX_STEPS)
-    with np.errstate(all="ignore"):
-        return tuple(evenly_spaced(float(values["first"]), float(values["last"]), values["count"]).tolist())
-
-
-def _parse_latlon(lats: Any, west: float, step: float, count: int, means: bool) -> LatLon:
-    return LatLon(_lengthened(lats), float(west), float(step), int(count), bool(means))
-
-
 def _parse_times(values: Any, units: str, calendar: str) -> Times:
-    values = _lengthened(values)
+    values = lengthened(values)
     if not values or not all(map(math.isfinite, values)) or not all(a < b for a, b in pairwise(values)):
         raise ValueError("its times do not rise")
     return Times(values, str(units), str(calendar))
@@ -284,6 +272,10 @@ def check_grid(grid: Grid) -> None:
             raise InputError("latitudes must be distinct and in order, between -90 and 90")
         if not (math.isfinite(grid.west) and 1e-9 < grid.step <= 180):
             raise InputError("longitudes must be finite and distinct, and at most 180 degrees apart")
+    if isinstance(grid, Reduced):
+        check_grid(grid.full)
+    if isinstance(grid, Curvilinear):
+        check_sides(*grid.shape)
     if isinstance(grid, Scattered):
         check_points(grid.size)
 
@@ -302,12 +294,22 @@ def tile_pixels(tiles: np.ndarray) -> np.ndarray:
     return (tiles[:, None] * TILE + np.arange(TILE)).ravel()
 
 
+class Extension(NamedTuple):
+    """Another HDU of a FITS file, such as a beam or a table of bands, as its bytes."""
+
+    number: int  # in the file, where the map has the first one that is free; 0 is the primary HDU
+    name: str
+    keyword: str  # of the map's card that names it, if there is one
+    read: Callable[[], Iterator[bytes]]
+
+
 class Source(ABC):
     """A map that is read in pieces, from any thread."""
 
     info: MapInfo
     tiles: np.ndarray  # [tiles] int64, increasing: the tiles that the map lists any pixel of
     notes: tuple[str, ...] = ()  # what the user should be told of how the map is read
+    extensions: tuple[Extension, ...] = ()  # which only compression and the FITS writer keep
     held_bytes = 0  # the memory that reading takes for good, where a map cannot be read in pieces
 
     @abstractmethod

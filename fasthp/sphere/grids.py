@@ -3,12 +3,16 @@
 Pixels are numbered in each grid's *storage order*.
 """
 
+import hashlib
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
+
+from fasthp.errors import InputError
+from fasthp.sphere.mesh import PAD, Mesh
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +21,9 @@ if TYPE_CHECKING:
 Angles = tuple[np.ndarray, np.ndarray]  # colatitude and longitude in radians
 MAX_NSIDE = 8192
 MAX_SIDE = 65_535  # rows or columns of a latitude-longitude grid, be it a map's or a level's
+MAX_RINGS = 16_000  # of a reduced grid
+MAX_NODES = 20_000_000  # of a curvilinear grid, whose coordinates a file holds in its header
+CHART_DEGREES = 10  # so few that a chart's cells are nearly square
 SLACK = 0.01  # of a step: coordinates are often stored in float32
 Integers = TypeVar("Integers", np.ndarray, "Tensor")
 TURN = 1 << 20
@@ -32,15 +39,21 @@ class Healpix:
     nest: bool = True  # the ordering that the user's file has, and that outputs get
 
     means = True  # a value stands for its pixel's mean
+    whole_sphere = True
 
     @property
     def size(self) -> int:
         return 12 * self.nside**2
 
     @property
+    def mean_area(self) -> float:
+        """Of a pixel, in steradians."""
+        return 4 * math.pi / self.size
+
+    @property
     def spacing(self) -> float:
-        """The side in radians of a square with a pixel's area."""
-        return math.sqrt(4 * math.pi / self.size)
+        """About the distance between neighbouring pixels, in radians."""
+        return math.sqrt(self.mean_area)
 
     @property
     def stored_nest(self) -> bool:
@@ -113,6 +126,14 @@ class LatLon:
     def whole_sphere(self) -> bool:
         return bool(self.period and np.ptp(self.row_edges) == math.pi)
 
+    @property
+    def mean_area(self) -> float:
+        return math.radians(self.step) * float(-np.diff(np.cos(self.row_edges)).mean())
+
+    @property
+    def spacing(self) -> float:
+        return min(float(np.median(np.diff(self.theta))), math.radians(self.step))
+
     @cached_property
     def row_areas(self) -> np.ndarray:
         areas = -np.diff(np.cos(self.row_edges))
@@ -155,31 +176,161 @@ class Scattered:
 class Reduced:
     """A reduced Gaussian grid. Stored ring by ring from the north, each going east around the globe from 0."""
 
-    lats: tuple[float, ...]  # degrees, falling
+    lats: tuple[float, ...]  # degrees, falling; those that are Gaussian but for rounding are made so
     counts: tuple[int, ...]  # points on each ring
+    means: bool = False
 
-    means = False
+    def __post_init__(self) -> None:
+        if not (2 <= len(self.lats) == len(self.counts) <= MAX_RINGS and 0 < min(self.counts) <= max(self.counts) > 1):
+            raise InputError(f"a reduced grid needs from 2 to {MAX_RINGS:,} rings, with a point or more on each")
+        gaussian = gaussian_rings(len(self.lats))[0]
+        if np.abs(np.subtract(self.lats, gaussian)).max() < 2e-5:
+            object.__setattr__(self, "lats", gaussian)
+
+    @cached_property
+    def full(self) -> LatLon:
+        """The grid whose every ring is as long as the longest."""
+        return LatLon(self.lats, 0.0, 360 / max(self.counts), max(self.counts))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first pixel of each ring, and lastly the size."""
+        return np.cumsum([0, *self.counts])
 
     @property
     def size(self) -> int:
-        return sum(self.counts)
+        return int(self.starts[-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.full.theta
+
+    @property
+    def spacing(self) -> float:
+        return self.full.spacing
+
+    @property
+    def whole_sphere(self) -> bool:
+        return self.full.whole_sphere
+
+    @cached_property
+    def row_edges(self) -> np.ndarray:
+        """As a `LatLon`'s, but Gaussian rings have the areas of Gauss's weights."""
+        lats, weights = gaussian_rings(len(self.lats))
+        return np.arccos([1, *(1 - np.cumsum(weights[:-1])), -1]) if self.lats == lats else self.full.row_edges
+
+    @property
+    def mean_area(self) -> float:
+        return 2 * math.pi * float(np.ptp(np.cos(self.row_edges))) / self.size
+
+    @cached_property
+    def row_areas(self) -> np.ndarray:
+        return -2 * math.pi * np.diff(np.cos(self.row_edges)) / self.counts / self.mean_area
+
+    def rings_of(self, pixels: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, pixels, "right") - 1
+
+    def centres(self, pixels: np.ndarray) -> Angles:
+        ring = self.rings_of(pixels)
+        return self.theta[ring], (pixels - self.starts[ring]) * (2 * math.pi / np.diff(self.starts))[ring]
+
+    def areas(self, pixels: np.ndarray) -> np.ndarray:
+        return self.row_areas[self.rings_of(pixels)]
+
+    def __str__(self) -> str:
+        return f"{self.size:,} points on {len(self.lats)} reduced rings"
+
+
+@lru_cache(maxsize=8)
+def gaussian_rings(count: int) -> tuple[tuple[float, ...], np.ndarray]:
+    """Return the falling latitudes in degrees, and Gauss's weights."""
+    from scipy.special import roots_legendre
+
+    sines, weights = roots_legendre(count)
+    return tuple(np.degrees(np.arcsin(sines[::-1])).tolist()), weights
 
 
 @dataclass(frozen=True, eq=False)
 class Curvilinear:
     """Rows and columns that follow no meridian, such as a rotated or a projected grid. Stored in the input's order."""
 
-    theta: np.ndarray  # [rows, columns] float64, NaN where the input gives no place
-    phi: np.ndarray
+    lats: np.ndarray  # [rows, columns] degrees, float32 or float64, NaN where the input gives no place
+    lons: np.ndarray
+    means: bool = False
 
-    means = False
+    whole_sphere = False
+
+    def __post_init__(self) -> None:
+        if self.lats.shape != self.lons.shape or self.lats.ndim != 2 or self.size > MAX_NODES:
+            raise InputError(f"a curvilinear grid has at most {MAX_NODES:,} latitudes and longitudes, of one 2-D shape")
+        if (np.abs(self.lats) > 90.001).any() or np.isinf(self.lons).any() or np.isnan(self.lats + self.lons).all():
+            raise InputError("a curvilinear grid needs latitudes between -90 and 90, and finite longitudes")
+        for name in "lats", "lons":
+            given = getattr(self, name)
+            object.__setattr__(self, name, np.ascontiguousarray(given, np.result_type(np.float32, given.dtype.name)))
+
+    @cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha1(repr(self.shape).encode() + self.lats.tobytes() + self.lons.tobytes()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Curvilinear) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
 
     @property
     def size(self) -> int:
-        return self.theta.size
+        return self.lats.size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.lats.shape
+
+    @property
+    def mesh(self) -> Mesh:
+        return _mesh(self)
+
+    @property
+    def spacing(self) -> float:
+        return math.sqrt(self.mean_area)
+
+    @cached_property
+    def lattice(self) -> LatLon:
+        """Its chart: a narrow grid at the equator with the same rows and columns, on which models hold the field."""
+        (rows, columns), step = self.shape, CHART_DEGREES / max(self.shape)
+        lats = tuple((step * ((rows - 1) / 2 - np.arange(rows))).tolist())
+        return LatLon(lats, 0.0, 360 / self.mesh.period if self.mesh.period else step, columns)
+
+    @cached_property
+    def mean_area(self) -> float:
+        return float(self.mesh.areas[self.mesh.placed].mean())
+
+    def centres(self, pixels: np.ndarray) -> Angles:
+        """A pixel that has no place gets one beside its neighbours."""
+        x, y, z = np.moveaxis(self.mesh.nodes[pixels // self.shape[1] + PAD, pixels % self.shape[1] + PAD], -1, 0)
+        own = self.mesh.placed.ravel()[pixels]  # at a pole, only the input knows the longitude
+        phi = np.where(own, np.radians(self.lons.ravel()[pixels], dtype=np.float64), np.arctan2(y, x))
+        return np.arctan2(np.hypot(x, y), z), phi
+
+    def areas(self, pixels: np.ndarray) -> np.ndarray:
+        return (self.mesh.areas.ravel()[pixels] / self.mean_area).clip(min=1e-6)
+
+    def __str__(self) -> str:
+        return "{} x {} curvilinear".format(*self.shape)
 
 
-Grid = Healpix | LatLon | Scattered
+@lru_cache(maxsize=4)  # equal grids share one
+def _mesh(grid: Curvilinear) -> Mesh:
+    return Mesh(grid.lats, grid.lons)
+
+
+Gridded = Healpix | LatLon | Reduced | Curvilinear
+Grid = Gridded | Scattered
 
 
 def same_pixels(one: Grid, other: Grid) -> bool:
@@ -190,6 +341,10 @@ def same_pixels(one: Grid, other: Grid) -> bool:
         turned = np.abs((one.phi - other.phi + math.pi) % (2 * math.pi) - math.pi).max()
         moved = np.abs(one.theta - other.theta).max()
         return bool(turned < SLACK * math.radians(one.step) and moved < SLACK * np.diff(one.theta).min())
+    if isinstance(one, Reduced) and isinstance(other, Reduced):
+        return one.counts == other.counts and same_pixels(one.full, other.full)
+    if isinstance(one, Curvilinear) and isinstance(other, Curvilinear) and one.shape == other.shape:
+        return one == other or one.mesh.agrees_with(other.mesh, SLACK * one.spacing)
     if isinstance(one, Scattered) and isinstance(other, Scattered):
         return np.array_equal(one.theta, other.theta) and np.array_equal(one.phi, other.phi)
     return False
