@@ -1,6 +1,7 @@
 """What every stored map shares: columns of coded numbers in a table, and the user's choice among them."""
 
 import math
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,12 @@ from fasthp.sphere.grids import TILE
 _UNSEEN_LOW, _UNSEEN_HIGH = UNSEEN * (1 + 1e-5), UNSEEN * (1 - 1e-5)
 _IS_NESTED = {"ring": False, "nest": True, "nested": True}
 ANY_NUMBER = (-math.inf, math.inf)
+_SPACINGS = (  # the first that has an axis's unit or its name is its own
+    ("none", None, r"(.*_)?(members?(_id)?|ens(emble)?|reali[sz]ation)|number"),
+    ("log", r"[hkd]?pa|[md]?bars?|mb|(milli|deci)bars?|atm", r"(?!.*(hybrid|sigma)).*pressure.*|plev.*|isobaric.*"),
+    ("power", r"[kmgt]?hz|[kmgt]?ev|[nuµ]m|microns?|angstroms?", r".*(frequency|energy|wave(length|number)).*|freq|nu"),
+    ("linear", r"[ck]?m|\w*met(er|re)s?", r".*(depth|height|altitude|lev|sigma|hybrid|layer|bottom_top).*|z|theta"),
+)
 
 
 @dataclass(frozen=True)
@@ -256,6 +263,7 @@ class Choices:
     select: Mapping[str, object] = field(default_factory=dict)
     lenient: bool = False  # pass over choices that do not apply, as those of a map may not to its mask
     first_of_each: bool = False  # take the first value of an extra dimension that is not selected
+    axis: Mapping[str, Sequence[object]] = field(default_factory=dict)  # the values of an axis that columns lie along
 
     def columns(self, names: Sequence[str]) -> list[int]:
         """Return the places in `names` of the chosen columns."""
@@ -294,6 +302,14 @@ def find_column(names: Sequence[str], field: str | int) -> int | None:
 
 def list_columns(names: Sequence[str]) -> str:
     return ", ".join(f"{name} ({place})" for place, name in enumerate(names))
+
+
+def spacing_of(name: str, unit: str = "") -> str | None:
+    """Return the `Axis.spacing` that suits positive values of this name and unit, if either is known."""
+    for spacing, units, names in _SPACINGS:
+        if (units and re.fullmatch(units, unit, re.I)) or re.fullmatch(names, name, re.I):
+            return spacing
+    return None
 
 
 def nside_of(npix: int) -> int | None:

@@ -1,6 +1,5 @@
 """The dimensions of a map besides space: one may be time, and each other is an axis or has one value selected."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,19 +10,11 @@ from fasthp.errors import InputError
 from fasthp.io.cf.axes import is_time
 from fasthp.io.cf.variables import Group, Picks, Variable
 from fasthp.io.source import MAX_STEPS, Axis, Times, is_numeric
-from fasthp.io.table import Choices
+from fasthp.io.table import Choices, spacing_of
 from fasthp.io.times import find_steps, format_time, has_dates, parse_times
 
 _TIME_ALIASES = ("valid_time", "time")
 _MOST_LISTED = 40
-_SPACINGS = {  # by a coordinate's unit, or else its standard name or its own
-    "log": (r"[hkd]?pa|m?bars?|mb|millibars?|decibars?|dbar|atm", r".*pressure.*|plev.*|isobaric.*"),
-    "power": (r"[kmgt]?hz|[kmgt]?ev|[nuµ]m|microns?|angstroms?", r".*(frequency|energy|wavelength|wavenumber).*|freq"),
-    "linear": (
-        r"[ck]?m|(kilo|centi)?met(er|re)s?",
-        r".*(depth|height|altitude|lev|sigma|hybrid|layer|bottom_top).*|z|theta",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -71,9 +62,7 @@ def _axis(group: Group, dim: str, size: int) -> Axis:
     if not is_numeric(labels.dtype) or not np.allclose(values, labels) or is_time(dim, group):
         return Axis(dim, values, spacing="none")
     unit, name, axis, positive = (own.text(k) if own else "" for k in ("units", "standard_name", "axis", "positive"))
-    found = [kind for kind, (units, _) in _SPACINGS.items() if own and re.fullmatch(units, unit, re.I)]
-    found += [kind for kind, (_, names) in _SPACINGS.items() if re.fullmatch(names, name or dim, re.I)]
-    spacing = found[0] if found else "linear" if axis == "Z" or positive else "none"
+    spacing = spacing_of(name, unit) or spacing_of(dim) or ("linear" if axis == "Z" or positive else "none")
     return Axis(dim, values, unit, "linear" if spacing != "none" and min(values) <= 0 else spacing)
 
 
