@@ -13,6 +13,7 @@ class WorstRegion:
     share: float
     lon: float
     lat: float
+    level: str = ""  # of a variable that has axes
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _score_lines(name: str, score: FieldScore) -> list[str]:
     missing = f" ({score.missing_pixels:,} pixels missing or masked)" if score.missing_pixels else ""
     lines = [f"{name}: {error(score.rmse, score.psnr)} on trained pixels{missing}"]
     if worst := score.worst_region:
-        place = f"around longitude {worst.lon:.0f}, latitude {worst.lat:.0f}"
+        place = f"around longitude {worst.lon:.0f}, latitude {worst.lat:.0f}" + f", {worst.level}" * bool(worst.level)
         lines.append(f"{name}: at worst {100 * worst.share:.3g}% of a region's own spread, {place}")
     if score.holdout_rmse is not None and score.baseline_rmse is not None:
         verdict = ": it beats this model" if score.baseline_rmse < score.holdout_rmse else ""

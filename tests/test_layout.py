@@ -16,7 +16,7 @@ LAYERS = [
     "io",
     "priors",
     "models summary",
-    "field regridding",
+    "field rendering regridding",
     "evaluation",
     "fitting codec",
     "report",

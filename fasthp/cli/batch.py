@@ -188,8 +188,9 @@ def _fit(
     checkpoint = Checkpoint.read(task.checkpoint) if arguments.resume and task.checkpoint.exists() else None
     if progress:
         verb = "resuming" if checkpoint else "no checkpoint yet; fitting" if arguments.resume else "fitting"
-        names = ", ".join(column.name for column in source.info.columns)
+        names = ", ".join(variable.name for variable in source.info.variables)
         steps = f", {source.info.steps} steps" * (source.info.steps > 1)
+        steps += "".join(f", {len(axis.values)} of {axis.name}" for axis in source.info.axes)
         place = f"{describe_device(settings.device)}, {backend_for(settings.device).name} back end"
         print(
             f"{verb} {names} of {task.input} ({source.info.grid}{steps}) on {place}",

@@ -36,12 +36,18 @@ class Parser(argparse.ArgumentParser):
             "--field",
             nargs="+",
             metavar="NAME",
-            help=f"columns or variables, by name or index from 0 (default: {field_default})",
+            help=f"columns or variables, by name or index from 0, or all (default: {field_default})",
+        )
+        self.add_argument(
+            "--axis",
+            type=assignment,
+            metavar="NAME=V,V,...",
+            help="the chosen columns lie along one axis, such as frequency=23,33,41",
         )
         self.add_argument(
             "--select",
             action="append",
-            type=_selection,
+            type=assignment,
             metavar="DIM=VALUE",
             help="one value of an extra dimension, such as level=850 or time=2024-01-31T18:00; repeatable",
         )
@@ -109,14 +115,24 @@ def _outliving_readers() -> Iterator[None]:
 
 def map_choices(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keywords of `open_map` that the flags of `add_map_choices` give."""
-    select = dict(arguments.select or ())
-    if len(select) < len(arguments.select or ()):
-        raise InputError("--select names a dimension twice: it takes one value of each")
+    select = _by_name("--select", arguments.select)
+    axis = {"axis": lists_by_name("--axis", [arguments.axis])} if arguments.axis else {}
     others = {name: getattr(arguments, name) for name in ("hdu", "ordering", "multiorder_nside")}
-    return {"fields": arguments.field or (), "select": select} | others
+    return {"fields": arguments.field or (), "select": select} | others | axis
 
 
-def _selection(text: str) -> tuple[str, str]:
+def lists_by_name(flag: str, assignments: Sequence[tuple[str, str]] | None) -> dict[str, list[str]]:
+    return {name: [part.strip() for part in text.split(",")] for name, text in _by_name(flag, assignments).items()}
+
+
+def _by_name(flag: str, assignments: Sequence[tuple[str, str]] | None) -> dict[str, str]:
+    texts = dict(assignments or ())
+    if len(texts) < len(assignments or ()):
+        raise InputError(f"{flag} names a dimension twice: name each once")
+    return texts
+
+
+def assignment(text: str) -> tuple[str, str]:
     dim, _, value = (part.strip() for part in text.partition("="))
     if not (dim and value):
         raise argparse.ArgumentTypeError(f"{text!r} is not DIM=VALUE, such as level=850")

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fasthp.cli.parser import Parser
+from fasthp.cli.parser import Parser, assignment, lists_by_name
 from fasthp.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--window", type=float, nargs=4, metavar=("LON0", "LON1", "LAT0", "LAT1"), help="only this box, in degrees")
     add("--time", nargs="+", metavar="T", help="dates, or numbers in the series' own unit (default: its steps)")
+    add("--select", action="append", type=assignment, metavar="DIM=V,...", help="such as level=725 (default: all)")
     add("--pixels", choices=["points", "means"], help="centres, or means over pixels (default on a coarser grid)")
     add("--fill-gaps", action="store_true", help="predict where the input was missing or masked")
     add("--device", metavar="cpu|cuda[:N]", help="default: the GPU if there is one")
@@ -67,10 +68,29 @@ def _rendering(field: "Field", like: "MapInfo | None", arguments: argparse.Names
         if isinstance(like.grid, Scattered):
             raise InputError(f"{arguments.like} holds points and no grid: use `fasthp query`")
     grid = target_grid((like or field.info).grid, arguments.nside, None, arguments.shape, arguments.window)
-    source = field.on(grid, _times(field, like, arguments), fill_gaps=arguments.fill_gaps, pixels=arguments.pixels)
+    times, select = _times(field, like, arguments), _selection(field, arguments)
+    source = field.on(grid, times, select=select, fill_gaps=arguments.fill_gaps, pixels=arguments.pixels)
     if like is not None:
         source.info = on_axes_of(source.info, like)
     return source
+
+
+def _selection(field: "Field", arguments: argparse.Namespace) -> dict[str, list[str]]:
+    from fasthp.models.axes import outside, read_choice, span_of
+
+    select = lists_by_name("--select", arguments.select)
+    for number, wanted in read_choice(field.info, select).items():
+        axis = field.info.axes[number]
+        _tell_outside(outside(axis, wanted), axis.name, "axis", span_of(axis), arguments.fill_gaps)
+    return select
+
+
+def _tell_outside(outside: "np.ndarray", name: str, whole: str, span: str, fill_gaps: bool) -> None:
+    if outside.all() and not fill_gaps:
+        raise InputError(f"no {name} asked for lies in the model's {whole}, which runs {span}")
+    if outside.any():
+        fate = "repeat its ends" if fill_gaps else "are missing"
+        print(f"{outside.sum()} of the {name}s lie outside the {whole}, {span}, and so {fate}")
 
 
 def _times(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace) -> "np.ndarray | None":
@@ -86,11 +106,6 @@ def _times(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace
     else:
         return None
     assert own is not None
-    outside = int(((times < own.values[0]) | (times > own.values[-1])).sum())
-    span = " to ".join(format_time(own.values[end], own) for end in (0, -1))
-    if outside == len(times) and not arguments.fill_gaps:
-        raise InputError(f"no time asked for lies in the model's series, which runs from {span}")
-    if outside:
-        fate = "repeat its ends" if arguments.fill_gaps else "are missing"
-        print(f"{outside} of the times lie outside the series, {span}, and so {fate}")
+    span = "from {} to {}".format(*(format_time(own.values[end], own) for end in (0, -1)))
+    _tell_outside((times < own.values[0]) | (times > own.values[-1]), "time", "series", span, arguments.fill_gaps)
     return times

@@ -23,7 +23,7 @@ from fasthp.fitting.recipe import Position
 from fasthp.fitting.results import finish_field, make_field
 from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
-from fasthp.io.inputs import open_data
+from fasthp.io.inputs import AxisValues, open_data
 from fasthp.io.source import Source
 from fasthp.ops.backend import backend_for, running_on
 from fasthp.priors.smoothness import Prior
@@ -40,6 +40,7 @@ def fit_field(
     hdu: int | None = None,
     select: Mapping[str, object] | None = None,
     multiorder_nside: int | None = None,
+    axis: AxisValues | None = None,
     mask: Any = None,
     progress: bool = False,
     callback: Observer | None = None,
@@ -56,7 +57,7 @@ def fit_field(
     """
     chosen = Settings(**settings)
     source = open_data(
-        data, nest=nest, field=field, hdu=hdu, select=select, multiorder_nside=multiorder_nside, mask=mask
+        data, nest=nest, field=field, hdu=hdu, select=select, multiorder_nside=multiorder_nside, axis=axis, mask=mask
     )
     return fit_source(source, chosen, progress=progress, callback=callback)
 
@@ -168,11 +169,9 @@ class Fit:
         fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began)
         self._restore(fit, step)
         self._fits.append(fit)
-        for place, column in enumerate(plan.info.columns if step + 1 == plan.models else ()):
-            if not any(other.survey.counts[place] for other in self._fits):
-                raise InputError(
-                    f"every pixel of {column.name} is missing, masked or held out: there is nothing to fit"
-                )
+        for name, columns, _ in plan.info.variables if step + 1 == plan.models else ():
+            if not any(other.survey.columns[place].pixels for other in self._fits for place in columns):
+                raise InputError(f"every pixel of {name} is missing, masked or held out: there is nothing to fit")
         return fit, overview
 
     def _train(

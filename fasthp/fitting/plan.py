@@ -37,6 +37,7 @@ from fasthp.priors.motion import motion_level
 from fasthp.sphere.grids import TILE, LatLon, Scattered, tile_count
 from fasthp.sphere.levels import matches
 
+MAX_FIELDS = 256  # each of which may have levels
 SIZE_STEPS, SIZE_STEP = 2000, 1.0025  # in coarseness: each makes a model about 0.5% smaller
 BLOCK = BLOCK_TILES * TILE
 WINDOW_BLOCKS = 32  # 8 M pixels from all over the sphere: enough to shuffle, and quick to arrive
@@ -46,7 +47,7 @@ RUNTIME = 300_000_000  # bytes: compilers, libraries loaded later, and what the 
 READING = 20_000_000  # the buffer of a thread that reads a file
 GLANCES, GLANCED_TILES = 32, 64  # pieces of a map from which its kind of value is judged
 SURVEYING = 48  # for each value of a piece
-SCORING, SCORED_PIXELS = 96, 1 << 21  # for each value, and the most pixels at a time
+SCORING, SCORED_VALUES = 96, 1 << 21  # for each value, and the most at a time
 
 
 class Design(NamedTuple):
@@ -113,6 +114,8 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     A `shared` fit is one of all the ranks of torch.distributed, which must all make this call.
     """
     settings, device = given.resolved(source.info.grid), resolve_device(given.device)
+    if (count := len(source.info.variables)) > MAX_FIELDS:
+        raise InputError(f"{count:,} fields are past the limit of {MAX_FIELDS} for one model: choose with --field")
     require_values(source)
     glances = _glances(source)
     meanings = _meanings(source, settings, glances)
@@ -201,6 +204,10 @@ def _spare_outputs(source: Source, settings: Settings) -> float:
     return MAX_OUTPUTS - count
 
 
+def scored_pixels(columns: int) -> int:
+    return max(SCORED_VALUES // columns // TILE, 1) * TILE
+
+
 def reading_threads() -> int:
     return min(torch.get_num_threads(), MOST_THREADS)
 
@@ -242,17 +249,22 @@ def _glances(source: Source) -> list[np.ndarray]:
 def _meanings(source: Source, settings: Settings, glances: Sequence[np.ndarray]) -> list[Meaning]:
     """Return each column's meaning, as far as the plan needs it."""
     meanings = stated_meanings(source.info, extensive=settings.extensive)
+    binary = []
     for column, (meaning, values) in enumerate(zip(meanings, glances, strict=True)):
         if meaning.kind == "angle":
             meanings[column] = meaning.seen(-meaning.turn / 2 if (values < 0).any() else 0.0, 0.0)
-        elif meaning.kind == "continuous" and np.isin(values, (0, 1)).all() and _is_binary(source, column):
-            meanings[column] = meaning.seen(0.0, 1.0, binary=True)
+        elif meaning.kind == "continuous" and np.isin(values, (0, 1)).all():
+            binary.append(column)
+    for variable in source.info.variables:  # one level of cloud cover may be all 0 or 1, and is no mask
+        if set(variable.columns) <= set(binary) and _is_binary(source, variable.columns):
+            for column in variable.columns:
+                meanings[column] = meanings[column].seen(0.0, 1.0, binary=True)
     return meanings
 
 
-def _is_binary(source: Source, column: int) -> bool:
+def _is_binary(source: Source, columns: range) -> bool:
     seen: set[float] = set()
-    for values in (step.read(*block)[column] for step in source.steps() for block in step.blocks()):
+    for values in (step.read(*block)[columns] for step in source.steps() for block in step.blocks()):
         if not (np.isin(values, (0, 1)) | np.isnan(values)).all():
             return False
         seen |= {value for value in (0, 1) if (values == value).any()}
@@ -284,7 +296,7 @@ def _plan_windows(source: Source, design: Design, threads: int, ranks: int) -> t
     pixels, model = len(source.tiles) * TILE, FLOAT * shape.parameters
     pixel = shape.outputs * source.info.read_dtype.itemsize
     on_device = _device_bytes(design, pixels) + (2 * model if ranks > 1 else 0)
-    buffers = threads * (READING + 4 * BLOCKS_A_READ * BLOCK * pixel)
+    buffers = threads * (READING + 4 * min(BLOCKS_A_READ * BLOCK, pixels) * pixel)
     on_host = RUNTIME + source.held_bytes + buffers + (3 * model if on_gpu else 0)  # a file is made on the host
 
     gpu_free = 0.9 * _free_gpu_memory(device) if on_gpu else 0  # first, because starting CUDA takes host memory
@@ -313,7 +325,7 @@ def _device_bytes(design: Design, pixels: int) -> int:
     shape, device = method.architecture, method.device
     surveying = SURVEYING * min(shape.outputs * pixels, backend_for(device).batch_size)
     batch = min(pixels, shape.batch_size(device))
-    scoring = shape.bytes_a_point * batch + SCORING * shape.outputs * min(batch, SCORED_PIXELS)
+    scoring = shape.bytes_a_point * batch + SCORING * shape.outputs * min(batch, scored_pixels(shape.outputs))
     other_steps = 2 * (design.models - 1) * FLOAT * shape.parameters  # with their motion
     working = method.working_bytes(pixels)
     return other_steps + max(working + surveying, FLOAT * shape.parameters + scoring)

@@ -15,7 +15,7 @@ from fasthp.evaluation.holdout import neighbour_mean_errors
 from fasthp.field import Field
 from fasthp.fitting.feed import Advance, Feed
 from fasthp.fitting.methods import MapFit
-from fasthp.fitting.plan import SCORED_PIXELS, Design, Plan
+from fasthp.fitting.plan import Design, Plan, scored_pixels
 from fasthp.fitting.series import join_steps
 from fasthp.io.meaning import Meaning, accumulations
 from fasthp.models.coverage import Coverage, Verbatim
@@ -57,7 +57,7 @@ def finish_field(plan: Plan, fits: Sequence[MapFit], field: Field, advance: Adva
         with Feed(plan.source.at(step), field.device, windows=plan.pass_windows, threads=plan.threads, seed=0) as feed:
             for index in range(feed.windows):
                 tiles = feed.store.part(*feed.window(index, prefetch=index + 1 < feed.windows))
-                for piece in tiles.pieces(min(field.model.batch_size, SCORED_PIXELS)):
+                for piece in tiles.pieces(min(field.batch_size, scored_pixels(len(info.columns)))):
                     pixels = Pixels(info.grid, piece.ids, TILE)
                     tally.add(step, pixels, piece.values.flatten(1), field.at(pixels, moment, True))
                     advance(pixels.size)
@@ -167,27 +167,31 @@ class _Tally:
         self._regions.zero_()
 
     def scores(self, coverages: Sequence[Coverage]) -> dict[str, FieldScore]:
-        sums, spans = self._sums.cpu().numpy(), self._extremes.sum(0).tolist()
+        sums, extremes = self._sums.cpu().numpy(), self._extremes.cpu().numpy()
         if not np.isfinite(sums).all():
             raise InputError("the fit diverged: lower --lr")
-        counts, scores = np.sum([coverage.counts for coverage in coverages], axis=0).tolist(), {}
-        for place, column in enumerate(self._info.columns):
-            rmses = [
-                self._scales[place] * math.sqrt(total / area) if area else None for total, area in sums[:, :, place]
-            ]
-            trained, *others = ((rmse, psnr(spans[place], rmse)) for rmse in rmses)
+        counts, scores = np.sum([coverage.counts for coverage in coverages], axis=0), {}
+        labels = self._info.labels
+        for name, columns, axes in self._info.variables:
+            scales, span = np.array(self._scales)[columns], float(extremes[:, columns].max(1).sum())
+            totals, areas = (sums[:, 0, columns] @ (scales / scales.max()) ** 2), sums[:, 1, columns].sum(1)
+            rmses = [scales.max() * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)]
+            trained, *others = ((None if rmse is None else float(rmse), psnr(span, rmse)) for rmse in rmses)
             trained = (trained[0], math.inf) if self._plan.lossless else trained
-            missing = self._info.steps * self._info.npix - counts[place]
-            figures: list[Any] = [*trained, *others[0], *others[1], _region(*self._worst[place])]
-            scores[column.name] = FieldScore(column.unit, counts[place], missing, *figures)
+            valid = int(counts[columns].sum())
+            missing = self._info.steps * self._info.npix * len(columns) - valid
+            worst = max(columns, key=self._worst.__getitem__)
+            region = _region(*self._worst[worst], labels[worst].removeprefix(name + " ") if axes else "")
+            figures: list[Any] = [*trained, *others[0], *others[1], region]
+            scores[name] = FieldScore(self._info.columns[worst].unit, valid, missing, *figures)
         return scores
 
 
-def _region(share: float, number: int) -> WorstRegion | None:
+def _region(share: float, number: int, level: str) -> WorstRegion | None:
     if not share:
         return None
     theta, phi = directions(Pixels(Healpix(REGION_NSIDE), torch.tensor([number]), 1))
-    return WorstRegion(share, round(math.degrees(phi), 1), round(90 - math.degrees(theta), 1))
+    return WorstRegion(share, round(math.degrees(phi), 1), round(90 - math.degrees(theta), 1), level)
 
 
 def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str, FieldScore]) -> Summary:

@@ -94,6 +94,13 @@ def is_model(path: str | Path) -> bool:
         return file.read(9)[4:] == b"\0\0\0\0{"
 
 
+def refuse_compressed(path: str | Path) -> None:
+    """For whatever reads a map or a model."""
+    with Path(path).open("rb") as file:
+        if file.read(len(FHZ_MAGIC)) == FHZ_MAGIC:
+            raise InputError(f"{path} is a compressed map: decompress it first (`fasthp decompress`), and fit that")
+
+
 def is_zarr_store(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zgroup", ".zarray"))
 

@@ -12,14 +12,17 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.io.arrays import array_map as array_map
 from fasthp.io.arrays import array_mask
-from fasthp.io.files import format_size, is_url, is_zarr_store, naming, size_on_disk
+from fasthp.io.files import format_size, is_url, is_zarr_store, naming, refuse_compressed, size_on_disk
 from fasthp.io.masks import apply_mask
-from fasthp.io.source import MapInfo, Source, ordering_name
-from fasthp.io.table import Choices, StoredMap, TableMap, UnknownOrderingError, find_column, list_columns
+from fasthp.io.source import Axis, Column, MapInfo, Source, along_axes, ordering_name
+from fasthp.io.table import Choices, StoredMap, TableMap, UnknownOrderingError, find_column, list_columns, spacing_of
 from fasthp.io.times import describe_times
 from fasthp.sphere.grids import Healpix, LatLon
 
 Fields = str | int | Sequence[str | int] | None
+AxisValues = Mapping[str, Sequence[Any]]
+
+ALL = "all"  # as a field: every one
 
 _CLASSIC_NETCDF = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -35,16 +38,18 @@ def open_map(
     select: Mapping[str, object] | None = None,
     mask: str | Path | Source | None = None,
     multiorder_nside: int | None = None,
+    axis: AxisValues | None = None,
 ) -> Source:
     """Open a map or a series in a FITS, NetCDF, GRIB or CSV file, or a Zarr store.
 
     `fields` are names in any letter case or indices from 0; the default is the first column of a FITS file,
-    the only variable elsewhere, or all with `all_fields`. `ordering` is "ring" or "nested", for an input that
+    the only variable elsewhere, or all with `all_fields` or "all". `ordering` is "ring" or "nested", for an input that
     does not say. `select` takes one value of each extra dimension. `mask` is a column of the input, the path
     of another map, or a Source. `multiorder_nside` is the Nside at which a multi-order map is read.
+    `axis`, such as `{"frequency": [23, 33, 41]}`, says that the chosen columns lie along one.
     """
     choices = Choices(_as_fields(fields), all_fields, hdu, ordering, multiorder_nside, select or {})
-    return _open(path, choices, mask)
+    return _open(path, replace(choices, axis=axis or {}), mask)
 
 
 def open_data(
@@ -57,6 +62,7 @@ def open_data(
     multiorder_nside: int | None = None,
     mask: Any = None,
     all_fields: bool = False,
+    axis: AxisValues | None = None,
 ) -> Source:
     """Open a path, an xarray DataArray or Dataset, or a HEALPix array or tensor [npix] or [columns, npix].
 
@@ -64,15 +70,17 @@ def open_data(
     """
     if isinstance(data, str | os.PathLike) or _is_xarray(data):
         ordering = None if nest is None else "nested" if nest else "ring"
-        return _open(data, Choices(_as_fields(field), all_fields, hdu, ordering, multiorder_nside, select or {}), mask)
+        choices = Choices(_as_fields(field), all_fields, hdu, ordering, multiorder_nside, select or {})
+        return _open(data, replace(choices, axis=axis or {}), mask)
     if nest is None:
         raise InputError(
             "an array does not say how its pixels are ordered: pass nest=True or nest=False,"
             " or for latitudes and longitudes, an xarray.DataArray"
         )
-    if field is not None or hdu is not None or select:
+    if field not in (None, ALL) or hdu is not None or select:
         raise InputError("field, hdu and select choose from a file: for an array, pass only the rows to use")
-    return _masked(array_map(_on_host(data), nest=nest), mask, None, Choices())
+    source = array_map(_on_host(data), nest=nest)
+    return _masked(_along_axis(source, axis) if axis else source, mask, None, Choices())
 
 
 def open_unmasked(path: str | Path, choices: Choices) -> Source:
@@ -105,14 +113,57 @@ def describe(path: str | Path) -> list[str]:
 
 def _open(data: Any, choices: Choices, mask: Any) -> Source:
     with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
-        stored = _choose_map(_find_maps(data), choices)
+        maps = _find_maps(data)
+        named_all = any(find_column(stored.names(), ALL) is not None for stored in maps)
+        if (list(choices.fields) == [ALL] and not named_all) or (choices.axis and not choices.fields):
+            choices = replace(choices, fields=(), all_fields=True)
+        stored = _choose_map(maps, choices)
         source = stored.open(choices)
-    unused = {name for name in stored.names() if "mask" in name.lower()} - {
-        column.name for column in source.info.columns
-    }
+        unused = {name for name in stored.names() if "mask" in name.lower()} - {c.name for c in source.info.columns}
+        source = _along_axis(source, choices.axis) if choices.axis else source
     if mask is None and unused:
         source.notes += (f"not used: {', '.join(sorted(unused))}; --mask NAME leaves out the pixels where it is 0",)
     return _masked(source, mask, stored, choices)
+
+
+def _along_axis(source: Source, given: AxisValues) -> Source:
+    """Return the map with its columns as the levels of one variable."""
+    info, columns = source.info, source.info.columns
+    if not isinstance(given, Mapping) or len(given) != 1 or info.axes:
+        raise InputError("--axis gives one axis, such as frequency=23,33,41, to a map that has none")
+    ((name, texts),) = given.items()
+    try:
+        values = tuple(map(float, texts))
+    except (TypeError, ValueError):
+        raise InputError(f"the values of the axis {name} must be numbers, such as {name}=23,33,41") from None
+    names = [column.name for column in columns]
+    if len(values) != len(columns):
+        raise InputError(f"--axis has {len(values)} values for the {len(columns)} columns {list_columns(names)}")
+    if len(set(values)) < len(values) or not np.isfinite(values).all():
+        raise InputError(f"the values of the axis {name} must be finite and distinct")
+    if len(units := {column.unit for column in columns}) > 1:
+        raise InputError(f"columns along an axis need one unit, not {', '.join(sorted(map(repr, units)))}")
+    spacing = spacing_of(name) or "linear"
+    axis = Axis(name, values, spacing="linear" if spacing != "none" and min(values) <= 0 else spacing)
+    shared = os.path.commonprefix(names).rstrip("0123456789_- ") or "value"
+    dtype = np.result_type(*(column.dtype for column in columns)).name
+    levels = along_axes(Column(shared, columns[0].unit, dtype), [axis], [0])
+    return _Described(source, tuple(replace(c, title=title) for c, title in zip(levels, names, strict=True)), (axis,))
+
+
+class _Described(Source):
+    """The same values, as other columns."""
+
+    def __init__(self, source: Source, columns: tuple[Column, ...], axes: tuple[Axis, ...]) -> None:
+        self.tiles, self.held_bytes = source.tiles, source.held_bytes
+        self.notes, self.extensions = source.notes, source.extensions
+        self.info, self._source = replace(source.info, columns=columns, axes=axes), source
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._source.read(start, stop).astype(self.info.read_dtype, copy=False)
+
+    def at(self, step: int) -> Source:
+        return _Described(self._source.at(step), self.info.columns, self.info.axes)
 
 
 def _find_maps(data: Any) -> Sequence[StoredMap]:
@@ -145,6 +196,7 @@ def _find_in_file(path: Path) -> Sequence[StoredMap]:
         from fasthp.io.points import PointsMap
 
         return [PointsMap(path)]
+    refuse_compressed(path)
     if b"GRIB" in start:  # a bulletin's heading may come first
         from fasthp.io.cf.xarray_reader import open_grib
 

@@ -105,6 +105,11 @@ def _stated(column: Column, attributes: dict[str, Any]) -> Meaning:
     return Meaning(full=1.0) if unit in _FRACTION_UNITS or "fraction" in name else Meaning()
 
 
+def widest(meanings: Sequence[Meaning]) -> Meaning:
+    """Return the meaning of a variable, from those of its levels."""
+    return replace(meanings[0], low=min(m.low for m in meanings), high=max(m.high for m in meanings))
+
+
 def accumulations(meanings: Sequence[Meaning]) -> list[int]:
     """Return their columns. Only blends with weights that are fixed and positive keep them from falling."""
     return [place for place, meaning in enumerate(meanings) if meaning.kind == "accumulation"]

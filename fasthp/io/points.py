@@ -17,7 +17,7 @@ from fasthp.errors import InputError
 from fasthp.io.cf.axes import scattered_grid
 from fasthp.io.cf.record import Record
 from fasthp.io.files import atomic_output, naming
-from fasthp.io.source import Column, MapInfo, Source, check_columns
+from fasthp.io.source import Cards, Column, MapInfo, Source, check_columns
 from fasthp.io.storage import unique_names
 from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, find_column, list_columns
 
@@ -28,9 +28,15 @@ _HEAD_CHARACTERS = 1 << 20
 _LONGEST_TIME = 48  # every text of an array takes the room of the longest
 _DELIMITERS = ",;\t|"
 _UNIT = r"([ _]*[(\[].*[)\]]|[ _]*(°.?|deg(rees?)?|dd))?"
-_NAMES = {
-    "lon": rf"(decimal)?(lon|long|lng|longitude){_UNIT}",
-    "lat": rf"(decimal)?(lat|latitude){_UNIT}",
+_EPOCH = r"([ _]?(j?2000|icrs))?"
+_POSITIONS = {  # by frame, in the order of preference. None is the map's own
+    None: (r"(decimal)?(lon|long|lng|longitude)", r"(decimal)?(lat|latitude)"),
+    "equatorial": (rf"(ra|right[ _]?ascension){_EPOCH}", rf"(dec?|decl|declination){_EPOCH}"),
+    "Galactic": (r"g(al(actic)?)?[ _]?lon(gitude)?", r"g(al(actic)?)?[ _]?lat(itude)?"),
+    "ecliptic": (r"e(cl(iptic)?)?[ _]?lon(gitude)?", r"e(cl(iptic)?)?[ _]?lat(itude)?"),
+}
+_NOT_DEGREES = r".*[(\[]\s*(h|hr|hours?|hourangle|hms|h:m:s|rad|radians?)\s*[)\]]"
+_TIMES = {
     "time": r"(time|date[ _/]?time|timestamp|valid[ _]time)( ?\(?utc\)?)?",
     "date": r"date",
 }
@@ -54,6 +60,15 @@ class PointsTable:
     def places(self) -> dict[str, int]:
         """The columns that are "lon", "lat", "time" and "date"."""
         return _find_columns(self.header)
+
+    @property
+    def frame(self) -> str | None:
+        """The celestial frame that the names of the coordinates give, if any."""
+        return _find_frame(self.header)
+
+    def column(self, name: str) -> int | None:
+        """Return the column of this name, which a unit in brackets may follow."""
+        return next(iter(_named(self.header, re.escape(name) + _UNIT)), None)
 
     @cached_property
     def lon(self) -> np.ndarray:
@@ -148,6 +163,9 @@ def read_table(path: Path) -> PointsTable:
     if len(beyond := np.flatnonzero(np.abs(table.lat) > 90.0005)):
         line, lat, lon = lines[beyond[0]], table.lat[beyond[0]], table.lon[beyond[0]]
         raise InputError(f"line {line}: the latitude {lat:g}, at longitude {lon:g}, is not between -90 and 90")
+    for name in (header[table.places[role]] for role in ("lon", "lat")):
+        if re.fullmatch(_NOT_DEGREES, name.strip(), re.I):
+            raise InputError(f"the column {name!r} is not in degrees: convert it")
     _ = table.lon  # so that a bad cell is refused now, under the file's name
     return table
 
@@ -186,10 +204,20 @@ def _check_size(path: Path) -> str:
     return "utf-8-sig" if marked else "utf-8"
 
 
+def _named(header: Sequence[str], pattern: str) -> list[int]:
+    return [place for place, name in enumerate(header) if re.fullmatch(pattern, name.strip("# \t\u00a0"), re.I)]
+
+
+def _find_frame(header: Sequence[str]) -> str | None:
+    found = (frame for frame, names in _POSITIONS.items() if all(_named(header, name + _UNIT) for name in names))
+    return next(found, None)
+
+
 def _find_columns(header: Sequence[str]) -> dict[str, int]:
+    lon, lat = _POSITIONS[_find_frame(header)]
     places: dict[str, int] = {}
-    for role, pattern in _NAMES.items():
-        found = [place for place, name in enumerate(header) if re.fullmatch(pattern, name.strip("# \t\u00a0"), re.I)]
+    for role, pattern in {"lon": lon + _UNIT, "lat": lat + _UNIT, **_TIMES}.items():
+        found = _named(header, pattern)
         if len(found) > 1 and role in ("lon", "lat"):
             raise InputError(f"both {header[found[0]]!r} and {header[found[1]]!r} name a coordinate: rename one")
         places |= {role: found[0]} if found else {}
@@ -203,7 +231,7 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
             if {"lon", "lat"} <= _find_columns(cells).keys():
                 return number, delimiter
-    raise InputError("no header row names the columns lon and lat: add one, and save the file as CSV in UTF-8")
+    raise InputError("no header row names the columns lon and lat, ra and dec, or glon and glat: add one, and save the file as CSV in UTF-8")
 
 
 def _read_rows(reader: Any, skipped: int) -> tuple[list[str], list[tuple[str, ...]], list[int]]:
@@ -269,7 +297,8 @@ class PointsMap(StoredMap):
         values = [self._table.numbers(self._values[place])[rows[known]] for place in chosen]
         units = [_as_unicode(unit) for unit in self._table.units or [""] * len(self._header)]
         columns = tuple(Column(names[place], units[self._values[place]], "float64") for place in chosen)
-        info = MapInfo(grid, columns, dataset=Record().to_json())
+        cards: Cards = {"COORDSYS": self._table.frame.upper()} if self._table.frame else {}
+        info = MapInfo(grid, columns, cards=cards, dataset=Record().to_json())
         return TableMap(info, ArrayTable(values), [Coding(np.dtype(np.float64))] * len(values), nest=True)
 
     def _rows(self, choices: Choices) -> np.ndarray:

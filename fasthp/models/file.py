@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fasthp.errors import InputError, require_choice
-from fasthp.io.files import atomic_output
-from fasthp.io.meaning import Meaning, accumulations, stated_meanings
+from fasthp.io.files import atomic_output, refuse_compressed
+from fasthp.io.meaning import Meaning, accumulations, stated_meanings, widest
 from fasthp.io.source import MapInfo
 from fasthp.models import PRECISIONS
+from fasthp.models.axes import axis_line
 from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
@@ -65,15 +66,14 @@ class Contents:
         """Say what the values were taken for."""
         names = [column.name for column in self.info.columns]
         pairs = (pair for pair in self.predictor.pairs if pair.first != pair.second)
-        kept = {
-            column: f"; {int((runs.stops - runs.starts).sum()):,} zeros or outliers are kept as they are"
-            for column, runs in self.verbatim.items()
-            if runs.everywhere and self.meanings[column].kind != "class"
-        }
-        return [
-            *(f"{names[pair.first]} and {names[pair.second]}: a vector ({pair.kind})" for pair in pairs),
-            *(f"{name}: {self.meanings[place]}" + kept.get(place, "") for place, name in enumerate(names)),
-        ]
+        lines = list(dict.fromkeys(f"{names[one]} and {names[other]}: a vector ({kind})" for one, other, kind in pairs))
+        for name, columns, _ in self.info.variables:
+            meaning = widest([self.meanings[column] for column in columns])
+            runs = [self.verbatim[column] for column in columns if column in self.verbatim]
+            count = sum(int((kept.stops - kept.starts).sum()) for kept in runs if kept.everywhere)
+            told = count > 0 and meaning.kind != "class"
+            lines.append(f"{name}: {meaning}" + f"; {count:,} zeros or outliers are kept as they are" * told)
+        return lines + [axis_line(axis) for axis in self.info.axes]
 
 
 def write_model(contents: Contents, path: str | Path) -> None:
@@ -275,6 +275,7 @@ def read_tensors(path: str | Path, kind: str, *, prefix: str | None = "") -> tup
     """Return the record, and the tensors whose names have this `prefix`, without it. None has no tensors."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such {kind} file")
+    refuse_compressed(path)
     try:
         with safe_open(path, "pt") as file:
             record = dict(json.loads((file.metadata() or {})[RECORD_KEY]))
