@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from fasthp import __version__
 from fasthp.errors import InputError, uninterrupted
 
+FHZ_MAGIC = b"\x89FHZ"
+
 
 class Command(NamedTuple):
     name: str
