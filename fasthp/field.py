@@ -14,18 +14,18 @@ from torch import Tensor
 from fasthp.errors import InputError
 from fasthp.io.cf.output_axes import in_user_order
 from fasthp.io.files import check_output
+from fasthp.io.frames import in_map_frame
 from fasthp.io.meaning import Meaning
 from fasthp.io.source import MapInfo, Series, Source, all_tiles, check_grid
 from fasthp.io.targets import Window, target_grid
 from fasthp.kernels.operands import Directions
+from fasthp.models.axes import Choice, as_cubes, info_at, read_choice, values_at
 from fasthp.models.coverage import known_between, own_pixels
 from fasthp.models.file import Contents, parse, read_model, serialise, write_model
 from fasthp.models.model import Time
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
 from fasthp.rendering import Rendering
-from fasthp.io.frames import in_map_frame
-from fasthp.models.axes import Choice, as_cubes, info_at, read_choice, values_at
 from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, same_pixels, tile_count
 from fasthp.summary import Summary
 

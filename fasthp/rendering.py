@@ -91,9 +91,7 @@ class Rendering(Source):
 
         def sums(grid: Grid, read: Callable[[Pixels], Tensor]) -> Tensor:
             parts = []
-            for tiles in (
-                torch.from_numpy(field.listed_tiles(grid)).to(field.device).split(field.batch_size // TILE)
-            ):
+            for tiles in torch.from_numpy(field.listed_tiles(grid)).to(field.device).split(field.batch_size // TILE):
                 inside = (tiles[:, None] * TILE + torch.arange(TILE, device=field.device)).flatten() < grid.size
                 values = read(Pixels(grid, tiles, TILE)).double().where(inside, 0.0)
                 parts.append(torch.stack([values.nansum(1), values.abs().nansum(1)]))

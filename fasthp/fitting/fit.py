@@ -25,6 +25,7 @@ from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
 from fasthp.io.inputs import AxisValues, open_data
 from fasthp.io.source import Source
+from fasthp.models.shelf import shelving
 from fasthp.ops.backend import backend_for, running_on
 from fasthp.priors.smoothness import Prior
 from fasthp.sphere.grids import TILE
@@ -101,8 +102,11 @@ class Fit:
             for context in running_on(device), torch.autocast(device.type, enabled=False), torch.no_grad():
                 stack.enter_context(context)
             monitor = Monitor(observers, self.snapshot, plan.models)
+            shelve = shelving(plan.method.architecture, plan.precision, device) if plan.shelved else None
             for step in range(plan.models):
                 self._fit_map(step, monitor)
+                if shelve:
+                    self._fits[-1].model = shelve(self._fits[-1].model)
             return None if plan.rank else self._finish(monitor)
 
     def _fit_map(self, step: int, monitor: Monitor) -> None:

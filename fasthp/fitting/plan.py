@@ -32,6 +32,7 @@ from fasthp.kernels.operands import MAX_OUTPUTS
 from fasthp.models.coverage import Verbatim, count_run_ends
 from fasthp.models.file import bytes_beside_tensors, verbatim_bytes
 from fasthp.models.pairs import Pair, embedded, usable_pairs
+from fasthp.models.shelf import LOADED
 from fasthp.ops.backend import backend_for, resolve_device
 from fasthp.priors.motion import motion_level
 from fasthp.sphere.grids import TILE, LatLon, Scattered, tile_count
@@ -58,12 +59,16 @@ class Design(NamedTuple):
     @property
     def stored_bytes(self) -> int:
         """Of the file's tensors, masks aside."""
-        shape, motion = self.method.architecture, 0
-        if self.models > 1:
-            levels = shape.pyramids["grid"]
-            background = shape.outputs * levels.rings[-1].cells
-            motion = FLOAT * (background + 3 * (self.models - 1) * motion_level(levels).rings[0].cells)
-        return self.models * shape.stored_bytes(self.precision) + motion
+        return self.models * self.method.architecture.stored_bytes(self.precision) + self.motion_bytes
+
+    @property
+    def motion_bytes(self) -> int:
+        if self.models == 1:
+            return 0
+        shape = self.method.architecture
+        levels = shape.pyramids["grid"]
+        background = shape.outputs * levels.rings[-1].cells
+        return FLOAT * (background + 3 * (self.models - 1) * motion_level(levels).rings[0].cells)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ class Plan:
     info: MapInfo  # the field's
     windows: int  # while training; 1 keeps the map on the device
     pass_windows: int  # of a pass that only reads the map, such as scoring
+    shelved: bool  # whether the finished models of a series wait in a file
     threads: int
     rank: int
     ranks: int
@@ -130,7 +136,7 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
             outputs = embedded(Fenced(source, fences), pairs) if pairs else Fenced(source, fences)
     classes = _classes(source, design, meanings)
     if settings.max_size is not None:
-        design = choose_design(outputs, settings, device, _budget(source, design, verbatim | classes))
+        design = choose_design(outputs, settings, device, _budget(source, design, meanings, verbatim | classes))
         classes = _classes(source, design, meanings)  # scattered points may have another grid now
     verbatim = {column: kept for column, kept in (verbatim | classes).items() if len(kept.values)}
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
@@ -138,16 +144,22 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
         raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
 
     threads = reading_threads()
-    windows, pass_windows = _plan_windows(_map_of(outputs, design.models, 0), design, threads, ranks)
+    first, shelved = _map_of(outputs, design.models, 0), design.models > 1 and settings.stream
+    try:
+        windows, pass_windows = _plan_windows(first, design, threads, ranks, shelved)
+    except InputError:
+        if shelved or design.models <= LOADED:
+            raise
+        shelved = True
+        windows, pass_windows = _plan_windows(first, design, threads, ranks, shelved)
     windows = max(windows, fewest_windows)
     if ranks > 1:  # they may have different amounts of memory, but must take the same steps
         most = torch.tensor([windows, pass_windows], device=device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         windows, pass_windows = most.tolist()
     info = _field_info(source, design)
-    return Plan(
-        given, *design, source, outputs, pairs, meanings, verbatim, info, windows, pass_windows, threads, rank, ranks
-    )
+    running = windows, pass_windows, shelved, threads, rank, ranks
+    return Plan(given, *design, source, outputs, pairs, meanings, verbatim, info, *running)
 
 
 def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
@@ -277,7 +289,7 @@ def _classes(source: Source, design: Design, meanings: Sequence[Meaning]) -> dic
     return {column: keep_classes(source, column, holdouts, grid) for column in columns}
 
 
-def _budget(source: Source, largest: Design, verbatim: Mapping[int, Verbatim]) -> int:
+def _budget(source: Source, largest: Design, meanings: Sequence[Meaning], verbatim: Mapping[int, Verbatim]) -> int:
     """Return what --max-size leaves for the model's own tensors."""
     size = parse_size(largest.method.settings.max_size or 0) - verbatim_bytes(verbatim.values(), source.info)
     info = _field_info(source, largest)
@@ -286,16 +298,22 @@ def _budget(source: Source, largest: Design, verbatim: Mapping[int, Verbatim]) -
         if not isinstance(source.info.grid, Scattered)
         else 2 * len(info.columns)
     )
-    return size - bytes_beside_tensors(info, largest.method.architecture, run_ends)
+    masks = 1 if info.axes and _has_no_gaps(source) else info.steps * len(info.columns)
+    return size - bytes_beside_tensors(info, largest.method.architecture, meanings, masks, run_ends)
 
 
-def _plan_windows(source: Source, design: Design, threads: int, ranks: int) -> tuple[int, int]:
+def _has_no_gaps(source: Source) -> bool:
+    valid = sum(np.isfinite(step.read(*block)).sum() for step in source.steps() for block in step.blocks())
+    return valid == source.info.steps * len(source.info.columns) * source.info.npix
+
+
+def _plan_windows(source: Source, design: Design, threads: int, ranks: int, shelved: bool) -> tuple[int, int]:
     """Plan for a process that holds at most --max-memory on the host, or by default what is free."""
     settings, device = design.method.settings, design.method.device
     shape, on_gpu = design.method.architecture, device.type == "cuda"
     pixels, model = len(source.tiles) * TILE, FLOAT * shape.parameters
     pixel = shape.outputs * source.info.read_dtype.itemsize
-    on_device = _device_bytes(design, pixels) + (2 * model if ranks > 1 else 0)
+    on_device = _device_bytes(design, pixels, shelved) + (2 * model if ranks > 1 else 0)
     buffers = threads * (READING + 4 * min(BLOCKS_A_READ * BLOCK, pixels) * pixel)
     on_host = RUNTIME + source.held_bytes + buffers + (3 * model if on_gpu else 0)  # a file is made on the host
 
@@ -319,14 +337,15 @@ def _plan_windows(source: Source, design: Design, threads: int, ranks: int) -> t
     return 1 if resident else max(2, math.ceil(share / window)), math.ceil(pixels / window)
 
 
-def _device_bytes(design: Design, pixels: int) -> int:
+def _device_bytes(design: Design, pixels: int, shelved: bool) -> int:
     """Return the most that a fit holds on its device beside the map."""
     method = design.method
     shape, device = method.architecture, method.device
     surveying = SURVEYING * min(shape.outputs * pixels, backend_for(device).batch_size)
     batch = min(pixels, shape.batch_size(device))
     scoring = shape.bytes_a_point * batch + SCORING * shape.outputs * min(batch, scored_pixels(shape.outputs))
-    other_steps = 2 * (design.models - 1) * FLOAT * shape.parameters  # with their motion
+    other_steps = 2 * (LOADED if shelved else design.models - 1) * FLOAT * shape.parameters
+    other_steps += 2 * design.motion_bytes
     working = method.working_bytes(pixels)
     return other_steps + max(working + surveying, FLOAT * shape.parameters + scoring)
 

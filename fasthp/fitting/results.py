@@ -175,7 +175,9 @@ class _Tally:
         for name, columns, axes in self._info.variables:
             scales, span = np.array(self._scales)[columns], float(extremes[:, columns].max(1).sum())
             totals, areas = (sums[:, 0, columns] @ (scales / scales.max()) ** 2), sums[:, 1, columns].sum(1)
-            rmses = [scales.max() * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)]
+            rmses = [
+                scales.max() * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)
+            ]
             trained, *others = ((None if rmse is None else float(rmse), psnr(span, rmse)) for rmse in rmses)
             trained = (trained[0], math.inf) if self._plan.lossless else trained
             valid = int(counts[columns].sum())
@@ -209,7 +211,7 @@ def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str,
         nside_grid=levels.nsides[-1] if isinstance(levels, HealpixLevels) else None,
         parameters=field.parameters,
         model_bytes=Design(plan.method, plan.precision, plan.models).stored_bytes + masks + verbatim,
-        streamed=plan.windows > 1,
+        streamed=plan.windows > 1 or plan.shelved,
         samples=field.training["samples"],
         read_seconds=sum(fit.read_seconds for fit in fits),
         train_seconds=sum(fit.seconds for fit in fits),

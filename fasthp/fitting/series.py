@@ -46,11 +46,9 @@ def follow_motion(predictor: Predictor, tick: Tick) -> None:
     pictures = picture_level(levels)
     cells = torch.arange(pictures.rings[0].cells, device=background.device)
     mean = background(pyramid_of(pictures, background.device).centres(0, cells))
-    patterns = [pattern(keyframe, pictures) for keyframe in keyframes]
-    motions, standing_share = estimate_motion(levels, patterns, mean, predictor.times, tick)
-    background.table *= standing_share
-    for shift, motion in zip(shifts, motions, strict=True):
-        shift.table.copy_(motion)
+    background.table *= estimate_motion(
+        levels, lambda step: pattern(keyframes[step], pictures), mean, predictor.times, shifts
+    )
 
 
 def _with_borrowed_means(fits: Sequence[MapFit], step: int) -> Normalisation:

@@ -231,7 +231,9 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
             if {"lon", "lat"} <= _find_columns(cells).keys():
                 return number, delimiter
-    raise InputError("no header row names the columns lon and lat, ra and dec, or glon and glat: add one, and save the file as CSV in UTF-8")
+    raise InputError(
+        "no header row names the columns lon and lat, ra and dec, or glon and glat: add one, and save the file as CSV in UTF-8"
+    )
 
 
 def _read_rows(reader: Any, skipped: int) -> tuple[list[str], list[tuple[str, ...]], list[int]]:

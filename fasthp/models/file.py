@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from fasthp.errors import InputError, require_choice
@@ -24,9 +23,10 @@ from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
 from fasthp.models.interpolant import InterpolantArchitecture
-from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor, Tensors
+from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor
 from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
 from fasthp.models.pyramid import PyramidArchitecture
+from fasthp.models.shelf import Loader, Shelf, Shelved, ShelvedModel, Stack
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of
 
@@ -37,9 +37,16 @@ GRID_KINDS: dict[str | None, Callable[[dict[str, Any]], Architecture]] = {
     DecoderArchitecture.kind: DecoderArchitecture.from_json,
 }
 RECORD_BYTES = 2000  # at most, for the settings, the training curve and the list of tensors
-
-COLUMN_BYTES = 280  # for the meaning of its values, and the names of those that are kept as they are
+NAME_BYTES = 90  # for a tensor in that list
+NUMBER_BYTES = 25  # in the record
 RECORD_KEY = "fasthp"
+LARGE_SERIES = 1 << 28  # bytes: the steps of a larger file are read when they are needed
+_UNSTACKED = ("valid.", "verbatim.", "motion", "background")  # the tensors that have no axis of keys
+_TYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8"}
+_TYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
+_TYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
+
+Stored = dict[str, Any]  # tensors by name, which may be `Shelved` or a `Stack`
 
 
 @dataclass(frozen=True)
@@ -80,15 +87,16 @@ def write_model(contents: Contents, path: str | Path) -> None:
     tensors, record = serialise(contents)
     if not _is_finite(tensors, record):
         raise InputError("the model holds values that are not finite, so it was not saved: fit with a lower --lr")
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    tensors = {name: part if isinstance(part, Stack) else part.cpu() for name, part in tensors.items()}
     write_tensors(tensors, record | {"checksum": checksum(tensors, record)}, path)
 
 
-def checksum(tensors: Tensors, record: dict[str, Any]) -> int:
+def checksum(tensors: Stored, record: dict[str, Any]) -> int:
     """Return the CRC-32 of the rest of the record, and then of the tensors in the order of their names."""
     crc = zlib.crc32(json.dumps({name: value for name, value in record.items() if name != "checksum"}).encode())
     for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
+        for piece in _pieces(tensors[name]):
+            crc = zlib.crc32(_as_bytes(piece), crc)
     return crc
 
 
@@ -100,6 +108,9 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} is not a model that this fasthp reads (format version {version}): upgrade fasthp")
     try:
+        if "motion" in record and Path(path).stat().st_size > LARGE_SERIES:
+            stacked = [name for name in tensors if not name.startswith(_UNSTACKED)]
+            tensors |= Shelf(path).stacks(tensors, stacked)
         if (version > 2 or "checksum" in record) and record.get("checksum") != checksum(tensors, record):
             raise ValueError("its checksum is wrong: get the file again")
         return parse(tensors, record, device)
@@ -107,13 +118,15 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
         raise InputError(f"{path} is a damaged model: {error}") from None
 
 
-def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
+def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
     """Return a file's tensors and record."""
     predictor, shape = contents.predictor, contents.architecture
     packed = [keyframe.model.pack(contents.precision) for keyframe in predictor.keyframes]
-    tensors = packed[0] if len(packed) == 1 else {name: torch.stack([p[name] for p in packed]) for name in packed[0]}
-    runs = [runs for coverage in contents.coverages for runs in coverage.runs]
-    tensors |= {f"valid.{index}": column.clone() for index, column in enumerate(runs)}
+    tensors = {name: _stacked([parts[name] for parts in packed]) for name in packed[0]}
+    runs = [runs.cpu() for coverage in contents.coverages for runs in coverage.runs]
+    for index, column in enumerate(runs):
+        if not (contents.info.axes and index and torch.equal(column, runs[index - 1])):
+            tensors[f"valid.{index}"] = column
     normalisations = [keyframe.normalisation for keyframe in predictor.keyframes]
     record: dict[str, Any] = {
         "model": shape.name,
@@ -137,7 +150,13 @@ def serialise(contents: Contents) -> tuple[Tensors, dict[str, Any]]:
     return tensors, {"format_version": FORMAT_VERSION} | record | additions
 
 
-def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Contents:
+def _stacked(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0].cpu() if isinstance(parts[0], Shelved) else parts[0]
+    return Stack(parts) if isinstance(parts[0], Shelved) else torch.stack(list(parts))
+
+
+def parse(tensors: Stored, record: dict[str, Any], device: torch.device) -> Contents:
     """Undo `serialise`. Nothing large is made before the tensors are known to be as large."""
     info, shape = MapInfo.from_json(record["map"]), _architecture(record["model"], record["architecture"])
     precision, times = record.get("precision", "float32"), [float(time) for time in record.get("times", ())]
@@ -156,11 +175,14 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
         _check_tensor(tensors[name], size if count == 1 else (count, *size), dtype)
     if not _is_finite(tensors, record):
         raise ValueError("its values are not all finite")
-    keyframes = []
+    keyframes, loader = [], None
     for index in range(count):
         own = {name: tensors[name] if count == 1 else tensors[name][index] for name in layout}
         part = slice(index * shape.outputs, (index + 1) * shape.outputs)
-        keyframes.append(Keyframe(shape.build(device).unpack(own, precision), Normalisation(means[part], scales[part])))
+        if any(isinstance(stored, Shelved) for stored in own.values()):
+            loader = loader or Loader(shape, precision, device)
+        model = ShelvedModel(loader, own) if loader else shape.build(device).unpack(own, precision)
+        keyframes.append(Keyframe(model, Normalisation(means[part], scales[part])))
     motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
     meanings, verbatim = _meanings(record, info), _verbatim(tensors, record, info)
     predictor = Predictor(keyframes, times, motion, pairs, accumulations(meanings))
@@ -168,18 +190,16 @@ def parse(tensors: Tensors, record: dict[str, Any], device: torch.device) -> Con
     return Contents(info, predictor, coverages, precision, dict(record["training"]), meanings, verbatim)
 
 
-def bytes_beside_tensors(info: MapInfo, architecture: Architecture, run_ends: int) -> int:
-    """Return at least what a file takes for its record and its masks."""
-    described = [info.to_json(), architecture.to_json()]
+def bytes_beside_tensors(
+    info: MapInfo, architecture: Architecture, meanings: Sequence[Meaning], masks: int, run_ends: int
+) -> int:
+    """Return at least what a file takes for its record, and for so many masks with so many ends of runs in all."""
+    widest_meanings = [meaning.to_json() | {"low": 0, "high": 0} for meaning in meanings]
+    described = [info.to_json(), architecture.to_json(), widest_meanings]
     series = [info.times.values, architecture.to_json()] if info.times else []
-    each_step = info.steps * (50 * architecture.outputs + 85 * len(info.columns))
-    return (
-        RECORD_BYTES
-        + COLUMN_BYTES * len(info.columns)
-        + len(json.dumps(json.dumps([*described, *series])))
-        + each_step
-        + 4 * run_ends
-    )
+    numbers = 2 * (len(meanings) + info.steps * architecture.outputs) + 2 * (architecture.outputs - len(meanings))
+    text = len(json.dumps(json.dumps([*described, *series])))
+    return RECORD_BYTES + text + NUMBER_BYTES * numbers + NAME_BYTES * masks + 4 * run_ends
 
 
 def _architecture(name: str, record: dict[str, Any]) -> Architecture:
@@ -207,7 +227,7 @@ def _meanings(record: dict[str, Any], info: MapInfo) -> list[Meaning]:
     return [Meaning.from_json(meaning) for meaning, _ in zip(record["meanings"], info.columns, strict=True)]
 
 
-def _verbatim(tensors: Tensors, record: dict[str, Any], info: MapInfo) -> dict[int, Verbatim]:
+def _verbatim(tensors: Stored, record: dict[str, Any], info: MapInfo) -> dict[int, Verbatim]:
     verbatim = {}
     for column in (column for column in range(len(info.columns)) if f"verbatim.{column}" in tensors):
         runs, values = tensors[f"verbatim.{column}"], tensors[f"verbatim.{column}.values"]
@@ -223,10 +243,11 @@ def _index_dtype(info: MapInfo) -> torch.dtype:
 
 
 def verbatim_bytes(verbatim: Iterable[Verbatim], info: MapInfo) -> int:
-    return sum(len(kept.values) for kept in verbatim) * (2 * _index_dtype(info).itemsize + info.read_dtype.itemsize)
+    run = 2 * _index_dtype(info).itemsize + info.read_dtype.itemsize
+    return sum(2 * NAME_BYTES + run * len(kept.values) for kept in verbatim if len(kept.values))
 
 
-def _motion(tensors: Tensors, shape: Architecture, levels: Levels, count: int, device: torch.device) -> Motion:
+def _motion(tensors: Stored, shape: Architecture, levels: Levels, count: int, device: torch.device) -> Motion:
     finest = one_level_of(shape.pyramids["grid"], 1)
     _check_tensor(tensors["motion"], (count, count_cells(levels), 3), torch.float32)
     _check_tensor(tensors["background"], (count_cells(finest), shape.outputs), torch.float32)
@@ -238,9 +259,11 @@ def _motion(tensors: Tensors, shape: Architecture, levels: Levels, count: int, d
     return motion
 
 
-def _coverages(tensors: Tensors, info: MapInfo, device: torch.device) -> list[Coverage]:
+def _coverages(tensors: Stored, info: MapInfo, device: torch.device) -> list[Coverage]:
     columns, each = len(info.columns), info.without_times()
-    runs = [tensors[f"valid.{index}"] for index in range(info.steps * columns)]
+    runs: list[Tensor] = []
+    for name in map("valid.{}".format, range(info.steps * columns)):
+        runs.append(runs[-1] if info.axes and name not in tensors else tensors[name])
     if not (all(are_runs(column, info.npix) for column in runs) and any(map(len, runs))):
         raise ValueError("its mask is malformed")
     return [Coverage(each, tuple(runs[at : at + columns])).to(device) for at in range(0, len(runs), columns)]
@@ -251,27 +274,40 @@ def _check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
         raise ValueError("its tensors do not have the shapes and types that its settings give")
 
 
-def _is_finite(tensors: Tensors, record: dict[str, Any]) -> bool:
-    floats = (
-        tensor for tensor in tensors.values() if tensor.dtype in (torch.float32, torch.float16) and tensor.numel()
+def _is_finite(tensors: Stored, record: dict[str, Any]) -> bool:
+    floats = (tensor for tensor in tensors.values() if tensor.dtype in (torch.float32, torch.float16))
+    extremes = (
+        float(end) for tensor in floats for piece in _pieces(tensor) if piece.numel() for end in piece.aminmax()
     )
-    extremes = (float(bound) for tensor in floats for bound in tensor.aminmax())
     return all(map(math.isfinite, (*extremes, *record["normalisation"]["means"], *record["normalisation"]["scales"])))
 
 
-def write_tensors(tensors: dict[str, Tensor], record: dict[str, Any], path: str | Path) -> None:
-    with atomic_output(path) as temporary:
-        temporary.touch()
-        permissions = temporary.stat().st_mode  # safetensors would make the file private
-        try:
-            on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-            save_file(on_host, temporary, {RECORD_KEY: json.dumps(record)})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        temporary.chmod(permissions)
+def write_tensors(tensors: Stored, record: dict[str, Any], path: str | Path) -> None:
+    """Write a safetensors file piece by piece. Its own library needs all the tensors in memory at once."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # so that each is aligned
+    header: dict[str, Any] = {"__metadata__": {RECORD_KEY: json.dumps(record)}}
+    end = 0
+    for name in names:
+        shape, dtype = tensors[name].shape, tensors[name].dtype
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_output(path) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(_as_bytes(piece) for name in names for piece in _pieces(tensors[name]))
 
 
-def read_tensors(path: str | Path, kind: str, *, prefix: str | None = "") -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _pieces(stored: Tensor | Shelved | Stack) -> Iterator[Tensor]:
+    for part in stored.parts if isinstance(stored, Stack) else [stored]:
+        yield part if isinstance(part, Tensor) else part.cpu()
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def read_tensors(path: str | Path, kind: str, *, prefix: str | None = "") -> tuple[Stored, dict[str, Any]]:
     """Return the record, and the tensors whose names have this `prefix`, without it. None has no tensors."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such {kind} file")

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -212,6 +213,10 @@ class Model(ABC):
         self.packed = None
         return self
 
+    def loaded(self) -> "Model":
+        """Return it in memory, if it stands in for one in a file."""
+        return self
+
     def copy(self) -> "Model":
         return self.architecture.build(self.device).load(self.tensors())
 
@@ -305,6 +310,10 @@ class Predictor:
         outputs = self._outputs(points, time, detail)
         return project(self.pairs, outputs, directions(points)) if self.pairs else outputs
 
+    @cached_property
+    def _common_scales(self) -> list[float]:
+        return common_scales(self.keyframes)
+
     def _outputs(self, points: Points, time: Time, detail: bool) -> Tensor:
         first = self.keyframes[0]
         if time is None or len(self.times) < 2:
@@ -327,7 +336,7 @@ class Predictor:
         """Blend the two keyframes' values where each place came from and where it is going."""
         assert self.motion is not None
         shift, background = self.motion.steps[index](points).double(), self.motion.background
-        scales = shift.new_tensor(common_scales(self.keyframes))[:, None]
+        scales = shift.new_tensor(self._common_scales)[:, None]
         ends = []
         for keyframe, part in zip(self.keyframes[index : index + 2], (-share, 1 - share), strict=True):
             there = moved(points, part * shift)

@@ -4,7 +4,8 @@ The motion v, a vector in space, makes the first picture at x - v / 2 match the 
 The pictures hold only the small scales that do not stand still: seasons, tides and mountains would mislead it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import moved, pyramid_of
-from fasthp.priors.smoothness import Smoother, Tick, conjugate_gradients
+from fasthp.priors.smoothness import Smoother, conjugate_gradients
 from fasthp.sphere.levels import Levels, one_level_of
 
 MOST_CELLS = 1 << 16  # of the pictures that are matched
+MOST_FIELDS = 8  # that are matched, from all over the list: neighbouring levels say the same
+KEPT_BYTES = 1 << 26  # of pictures; those of a longer series are made twice
 COARSENESS = 3  # of the motion's grid, beside the pictures'
 LARGE_SCALES = 24  # this and the next are variances of blurs, in squared cells
 BLURS = (8, 2, 0)
@@ -36,39 +39,40 @@ def motion_level(levels: Levels) -> Levels:
 
 
 def estimate_motion(
-    levels: Levels, patterns: Sequence[Tensor], mean: Tensor, times: Sequence[float], tick: Tick
-) -> tuple[list[Tensor], Tensor]:
-    """Return the motions [cells, 3] between steps, which all fields share, and how much of each `mean` stands still.
+    levels: Levels, pattern: Callable[[int], Tensor], mean: Tensor, times: Sequence[float], steps: Sequence[DirectGrid]
+) -> Tensor:
+    """Set the motions between `steps`, which all fields share, and return how much of each `mean` stands still.
 
-    `patterns` are the steps' fields [fields, cells] about their own means, on `picture_level(levels)`, as `mean` is.
+    `pattern` gives a step's fields [fields, cells] about their own means, on `picture_level(levels)`, as `mean` is.
     """
     matcher = _Matcher(levels, mean.device)
     standing = matcher.small_scales(mean)
-    small = [matcher.small_scales(pattern) for pattern in patterns]
-    share = _standing_share(small, standing)
-    steps = []
-    for before, after in pairwise(matcher.pictures(fields - share[:, None] * standing) for fields in small):
-        steps.append(matcher.match(before, after))
-        tick()
+    small = lru_cache(KEPT_BYTES // mean.nbytes)(lambda step: matcher.small_scales(pattern(step)))
+    share = _standing_share(map(small, range(len(times))), standing)
+    leading = slice(None, None, -(-len(mean) // MOST_FIELDS))
+    moving = ((small(step) - share[:, None] * standing)[leading] for step in range(len(times)))
+    for step, (before, after) in zip(steps, pairwise(map(matcher.pictures, moving)), strict=True):
+        step.table.copy_(matcher.match(before, after).table)
     _pool_in_time(steps, times)
-    return [step.table for step in steps], share
+    return share
 
 
 def picture_level(levels: Levels) -> Levels:
     return one_level_of(levels, max(levels.rings[-1].cells / MOST_CELLS, 1) ** 0.5)
 
 
-def _standing_share(pictures: Sequence[Tensor], mean: Tensor) -> Tensor:
+def _standing_share(pictures: Iterable[Tensor], mean: Tensor) -> Tensor:
     """Return how much of each field's mean stands still, rather than being what chance leaves of moving things."""
-    count = len(pictures)
-    chance = torch.stack([(picture - mean).square().sum(1) for picture in pictures]).mean(0) / (count - 1)
+    spreads = torch.stack([(picture - mean).square().sum(1) for picture in pictures])
+    count = len(spreads)
+    chance = spreads.mean(0) / (count - 1)
     return (1 - chance / mean.square().sum(1).clamp(min=1e-30)).clamp(0, 1) * max(1 - 2 / count, 0)
 
 
 def _pool_in_time(steps: Sequence[DirectGrid], times: Sequence[float]) -> None:
     lengths = np.diff(times) / np.diff(times).mean()
     speeds = [step.table / length for step, length in zip(steps, lengths, strict=True)]
-    usual = torch.stack(speeds).mean(0)
+    usual = sum(speeds[1:], speeds[0]) / len(speeds)
     trust = float(np.interp(_persistence(speeds), TRUST_RANGE, (0, 1)))
     for index, (step, length) in enumerate(zip(steps, lengths, strict=True)):
         beside = (speeds[max(index - 1, 0)] + speeds[min(index + 1, len(steps) - 1)]) / 2
