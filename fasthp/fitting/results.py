@@ -174,7 +174,8 @@ class _Tally:
         labels = self._info.labels
         for name, columns, axes in self._info.variables:
             scales, span = np.array(self._scales)[columns], float(extremes[:, columns].max(1).sum())
-            totals, areas = (sums[:, 0, columns] @ (scales / scales.max()) ** 2), sums[:, 1, columns].sum(1)
+            unit = float(scales.max())
+            totals, areas = sums[:, 0, columns] @ (scales / unit) ** 2, sums[:, 1, columns].sum(1)
             rmses = [
                 scales.max() * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)
             ]

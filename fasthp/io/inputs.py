@@ -145,7 +145,7 @@ def _along_axis(source: Source, given: AxisValues) -> Source:
         raise InputError(f"columns along an axis need one unit, not {', '.join(sorted(map(repr, units)))}")
     spacing = spacing_of(name) or "linear"
     axis = Axis(name, values, spacing="linear" if spacing != "none" and min(values) <= 0 else spacing)
-    shared = os.path.commonprefix(names).rstrip("0123456789_- ") or "value"
+    shared = os.path.commonprefix(names).rstrip("0123456789_- ") or "value"  # noqa: RUF071 (these are no paths)
     dtype = np.result_type(*(column.dtype for column in columns)).name
     levels = along_axes(Column(shared, columns[0].unit, dtype), [axis], [0])
     return _Described(source, tuple(replace(c, title=title) for c, title in zip(levels, names, strict=True)), (axis,))

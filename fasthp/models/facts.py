@@ -25,8 +25,8 @@ def describe(path: str | Path) -> list[str]:
         _size_line(contents, counts, size),
         f"map: {_map_facts(info)}",
         *(
-            f"  {name}: {sum(counts[place] for place in columns):,} of {info.steps * info.npix * len(columns):,} pixels,"
-            f" unit {info.columns[columns[0]].unit or 'not stated'}"
+            f"  {name}: {sum(counts[place] for place in columns):,} of {info.steps * info.npix * len(columns):,}"
+            f" pixels, unit {info.columns[columns[0]].unit or 'not stated'}"
             for name, columns, _ in info.variables
         ),
     ]
