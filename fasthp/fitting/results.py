@@ -176,10 +176,8 @@ class _Tally:
             scales, span = np.array(self._scales)[columns], float(extremes[:, columns].max(1).sum())
             unit = float(scales.max())
             totals, areas = sums[:, 0, columns] @ (scales / unit) ** 2, sums[:, 1, columns].sum(1)
-            rmses = [
-                scales.max() * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)
-            ]
-            trained, *others = ((None if rmse is None else float(rmse), psnr(span, rmse)) for rmse in rmses)
+            rmses = [unit * math.sqrt(t / area) if area else None for t, area in zip(totals, areas, strict=True)]
+            trained, *others = ((rmse, psnr(span, rmse)) for rmse in rmses)
             trained = (trained[0], math.inf) if self._plan.lossless else trained
             valid = int(counts[columns].sum())
             missing = self._info.steps * self._info.npix * len(columns) - valid

@@ -232,7 +232,8 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
             if {"lon", "lat"} <= _find_columns(cells).keys():
                 return number, delimiter
     raise InputError(
-        "no header row names the columns lon and lat, ra and dec, or glon and glat: add one, and save the file as CSV in UTF-8"
+        "no header row names the columns lon and lat, ra and dec, or glon and glat:"
+        " add one, and save the file as CSV in UTF-8"
     )
 
 

@@ -276,9 +276,8 @@ def _check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 def _is_finite(tensors: Stored, record: dict[str, Any]) -> bool:
     floats = (tensor for tensor in tensors.values() if tensor.dtype in (torch.float32, torch.float16))
-    extremes = (
-        float(end) for tensor in floats for piece in _pieces(tensor) if piece.numel() for end in piece.aminmax()
-    )
+    pieces = (piece for tensor in floats for piece in _pieces(tensor) if piece.numel())
+    extremes = (float(bound) for piece in pieces for bound in piece.aminmax())
     return all(map(math.isfinite, (*extremes, *record["normalisation"]["means"], *record["normalisation"]["scales"])))
 
 
