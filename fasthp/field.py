@@ -26,7 +26,7 @@ from fasthp.models.model import Time
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
 from fasthp.rendering import Rendering
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, same_pixels, tile_count
+from fasthp.sphere.grids import TILE, Grid, Gridded, Healpix, same_pixels, tile_count
 from fasthp.summary import Summary
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ class Field:
             raise InputError("this field was fitted to a single map, so it takes no time")
         return parse_times(time.numpy(force=True) if isinstance(time, Tensor) else time, self.info.times)
 
-    def _grid(self, view: View) -> Healpix | LatLon:
+    def _grid(self, view: View) -> Gridded:
         return target_grid(self.info.grid, view.nside, view.nest, view.shape, view.window)
 
     def _selected(self, select: Mapping[str, Any] | None) -> tuple[MapInfo, Choice]:
@@ -188,7 +188,7 @@ class Field:
         on_device = {axis: torch.tensor(wanted.reshape(-1, 1), device=self.device) for axis, wanted in choice.items()}
         return info_at(self.info, choice), on_device
 
-    def _render(self, view: View, device: torch.device) -> tuple[Healpix | LatLon, Tensor]:
+    def _render(self, view: View, device: torch.device) -> tuple[Gridded, Tensor]:
         grid, (info, choice) = self._grid(view), self._selected(view.select)
         own = np.array(self.info.times.values if self.info.times else None)
         times = own if view.time is None else np.asarray(self.times(view.time))

@@ -35,7 +35,7 @@ from fasthp.models.pairs import Pair, embedded, usable_pairs
 from fasthp.models.shelf import LOADED
 from fasthp.ops.backend import backend_for, resolve_device
 from fasthp.priors.motion import motion_level
-from fasthp.sphere.grids import TILE, LatLon, Scattered, tile_count
+from fasthp.sphere.grids import TILE, Healpix, Scattered, tile_count
 from fasthp.sphere.levels import matches
 
 MAX_FIELDS = 256  # each of which may have levels
@@ -231,7 +231,7 @@ def _map_of(source: Source, models: int, step: int) -> Source:
 def _field_info(source: Source, design: Design) -> MapInfo:
     """A field does not keep scattered points: it gets a grid around them."""
     info, method = source.info, design.method
-    if isinstance(info.grid, LatLon):
+    if not isinstance(info.grid, Healpix | Scattered):
         return replace(info, grid=replace(info.grid, means=pixels_are_means(info.grid, method.settings)))
     if not isinstance(info.grid, Scattered):
         return info

@@ -63,7 +63,8 @@ def finish_field(plan: Plan, fits: Sequence[MapFit], field: Field, advance: Adva
                     advance(pixels.size)
         tally.end_step(step)
     missed = {column: Verbatim.joined(parts) for column, parts in tally.missed.items()}
-    field = Field(replace(field.contents, verbatim={**field.contents.verbatim, **missed}))
+    record = field.training | ({} if plan.lossless else {"rmse": tally.rmses()})
+    field = Field(replace(field.contents, training=record, verbatim={**field.contents.verbatim, **missed}))
     field.summary = _summary(plan, fits, field, tally.scores(_coverages(plan, fits)))
     return field
 
@@ -165,6 +166,11 @@ class _Tally:
             max(worst, (float(row.max()), int(row.argmax()))) for worst, row in zip(self._worst, shares, strict=True)
         ]
         self._regions.zero_()
+
+    def rmses(self) -> list[float]:
+        """Of each column's trained pixels, to three digits."""
+        squares = (self._sums[0, 0] / self._sums[0, 1]).nan_to_num(0.0).tolist()
+        return [float(f"{scale * math.sqrt(square):.3g}") for scale, square in zip(self._scales, squares, strict=True)]
 
     def scores(self, coverages: Sequence[Coverage]) -> dict[str, FieldScore]:
         sums, extremes = self._sums.cpu().numpy(), self._extremes.cpu().numpy()

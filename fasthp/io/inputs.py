@@ -90,7 +90,7 @@ def open_unmasked(path: str | Path, choices: Choices) -> Source:
 def open_grid(path: str | Path) -> MapInfo:
     """Return a file's grid and times, with no choice of variable or of other dimensions."""
     with naming(path):
-        stored = _find_maps(path)[0]
+        stored = find_stored_maps(path)[0]
         source, ordered = open_anyhow(stored, [stored.names().index(stored.parts()[0][0])])
         if not ordered:
             raise UnknownOrderingError("the map does not state its ordering: run `fasthp convert --ordering` on it")
@@ -100,7 +100,7 @@ def open_grid(path: str | Path) -> MapInfo:
 def describe(path: str | Path) -> list[str]:
     """Return the lines that tell what a map file holds."""
     with naming(path):
-        first, *others = _find_maps(path)
+        first, *others = find_stored_maps(path)
         lines = describe_map(first)
     for other in others:
         try:
@@ -113,7 +113,7 @@ def describe(path: str | Path) -> list[str]:
 
 def _open(data: Any, choices: Choices, mask: Any) -> Source:
     with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
-        maps = _find_maps(data)
+        maps = find_stored_maps(data)
         named_all = any(find_column(stored.names(), ALL) is not None for stored in maps)
         if (list(choices.fields) == [ALL] and not named_all) or (choices.axis and not choices.fields):
             choices = replace(choices, fields=(), all_fields=True)
@@ -166,7 +166,7 @@ class _Described(Source):
         return _Described(self._source.at(step), self.info.columns, self.info.axes)
 
 
-def _find_maps(data: Any) -> Sequence[StoredMap]:
+def find_stored_maps(data: Any) -> Sequence[StoredMap]:
     if _is_xarray(data):
         from fasthp.io.cf.xarray_reader import open_object
 
@@ -241,7 +241,7 @@ def _open_mask(mask: Any, stored: StoredMap | None, choices: Choices) -> Source:
     if not (_is_xarray(mask) or is_url(mask) or Path(mask).exists()):
         raise InputError(f"the mask {str(mask)!r} is neither a file nor one of the columns {list_columns(names)}")
     with naming("the mask" if _is_xarray(mask) else os.fspath(mask)):
-        other = _find_maps(mask)[0]
+        other = find_stored_maps(mask)[0]
         if len(other.names()) > 1 and not other.first_is_default:
             raise InputError(f"a mask has one variable, not {', '.join(other.names())}: save the mask alone")
         try:

@@ -15,7 +15,7 @@ from fasthp.io.source import Axis, Column, MapInfo, along_axes
 
 SLACK = 1e-6  # of a coordinate, which files often store in float32
 AKIMA_SHARE = 0.3  # of a slope. The rest is a cubic spline's, which is better on smooth profiles and worse at kinks
-STEEPEST = 4.0  # a slope is at most this many times the calmer side's, so that a bad level spoils no others
+LEEWAY = 1.5  # from Akima's slope, in units of the calmer side's slopes, so that a bad level spoils no others
 LARGEST_INDEX = 5.0  # of a power law with an offset
 TINY = 1e-300
 _BLENDS = {
@@ -199,8 +199,8 @@ def _slope(secants: Sequence[Tensor], widths: Sequence[Tensor]) -> Tensor:
     # Akima's slope leans towards the side that is straighter.
     before, after = ((one - other).abs() + (one + other).abs() / 2 + TINY for one, other in (secants[:2], secants[2:]))
     akima = torch.lerp(secants[1], secants[2], before / (before + after))
-    limit = STEEPEST * torch.minimum(before, after)
-    return torch.lerp(spline, akima, AKIMA_SHARE).clamp(-limit, limit)
+    limit = LEEWAY * torch.minimum(before, after)
+    return akima + ((1 - AKIMA_SHARE) * (spline - akima)).clamp(-limit, limit)
 
 
 def _power_law(x: Tensor, y: Tensor, share: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ def bytes_beside_tensors(
     widest_meanings = [meaning.to_json() | {"low": 0, "high": 0} for meaning in meanings]
     described = [info.to_json(), architecture.to_json(), widest_meanings]
     series = [info.times.values, architecture.to_json()] if info.times else []
-    numbers = 2 * (len(meanings) + info.steps * architecture.outputs) + 2 * (architecture.outputs - len(meanings))
+    numbers = 2 * (1 + info.steps) * architecture.outputs + len(meanings) // 2  # ranges, normalisations, short RMSEs
     text = len(json.dumps(json.dumps([*described, *series])))
     return RECORD_BYTES + text + NUMBER_BYTES * numbers + NAME_BYTES * masks + 4 * run_ends
 

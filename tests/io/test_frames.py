@@ -13,7 +13,13 @@ LON, LAT = np.array([10.0, 266.4, 123.0]), np.array([-60.0, -28.9, 89.0])
 def coord(request, tmp_path, monkeypatch):
     """The map's three columns are the unit vector in its own frame."""
     monkeypatch.chdir(tmp_path)
-    hp.write_map("sky.fits", hp.pix2vec(16, np.arange(3072)), coord=request.param, column_names=list("XYZ"), dtype="f4")
+    hp.write_map(
+        "sky.fits",
+        np.array(hp.pix2vec(16, np.arange(3072))),
+        coord=request.param,
+        column_names=list("XYZ"),
+        dtype=np.float64,
+    )
     fit_field("sky.fits", field="all", device="cpu").save("model")
     return request.param
 
@@ -46,7 +52,7 @@ def test_what_cannot_be_placed_is_refused(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main(["query", "model", "--points", "in.csv", "-o", "out.csv"])
     assert "not in degrees" in capsys.readouterr().err
-    compress_map(np.arange(12.0), "sky.fhz", nest=True, effort=0)
+    compress_map(np.arange(12.0), "sky.fhz", nest=True, effort=1)
     for read in load_field, fit_field:
         with pytest.raises(InputError, match="decompress it first"):
             read("sky.fhz")

@@ -115,7 +115,9 @@ def test_fits_columns_follow_a_power_law_along_frequency(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     amplitude, index = np.random.default_rng(0).uniform([[1], [-3.2]], [[9], [2]], (2, 48))
     names = [f"B{frequency}" for frequency in (23, 41, 61, 94)]
-    hp.write_map("sky.fits", [amplitude * float(name[1:]) ** index for name in names], column_names=names, dtype="f8")
+    hp.write_map(
+        "sky.fits", [amplitude * float(name[1:]) ** index for name in names], column_names=names, dtype=np.float64
+    )
     main(["fit", "sky.fits", "--axis", "frequency=23,41,61,94"])
     main(["render", "sky.safetensors", "-o", "all.fits"])
     main(["render", "sky.safetensors", "-o", "ka.fits", "--select", "frequency=33"])
