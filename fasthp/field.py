@@ -72,6 +72,13 @@ class Field:
         """Return a copy on `device`."""
         return Field(parse(*serialise(self.contents), resolve_device(device)))
 
+    def rounded(self, precision: str) -> "Field":
+        """Return a copy in another precision. A fit in that precision does better: it makes up for the rounding."""
+        predictor = self.contents.predictor
+        copies = [(keyframe.model.copy(), keyframe) for keyframe in predictor.keyframes]
+        keyframes = [old._replace(model=model.unpack(model.pack(precision), precision)) for model, old in copies]
+        return Field(replace(self.contents, predictor=replace(predictor, keyframes=keyframes), precision=precision))
+
     def save(self, path: str | Path) -> None:
         """Write the model file. An earlier file there is replaced, once the new one is whole."""
         check_output(path, overwrite=True)

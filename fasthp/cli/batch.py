@@ -21,7 +21,7 @@ from fasthp.cli.parser import map_choices
 from fasthp.errors import InputError, explaining_memory_errors
 from fasthp.fitting.settings import Settings
 from fasthp.io.files import atomic_output, check_output
-from fasthp.io.inputs import open_map
+from fasthp.io.inputs import open_map, open_variance, split_field
 from fasthp.io.source import Source
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class World(NamedTuple):
 
 
 def fit_settings(arguments: argparse.Namespace) -> Settings:
-    given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
+    given = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
     return Settings(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -135,7 +135,8 @@ def _tasks(arguments: argparse.Namespace) -> list[Task]:
     output, uses = Counter([*outputs, *([Path(arguments.json).resolve()] if arguments.json else [])]).most_common()[0]
     if uses > 1:
         raise InputError(f"{uses} outputs would be written to {output}: rename one")
-    inputs = [*arguments.inputs, *([arguments.mask] if arguments.mask else [])]
+    beside = filter(None, [arguments.mask, arguments.variance, *(arguments.guide or ())])
+    inputs = [*arguments.inputs, *(split_field(name)[0] for name in beside)]
     if arguments.json:
         check_output(arguments.json, overwrite=arguments.overwrite, inputs=inputs)
     for task in tasks:
@@ -185,6 +186,12 @@ def _fit(
     from fasthp.fitting.observers import Checkpoint, Checkpoints
     from fasthp.ops.backend import backend_for, describe_device
 
+    if settings.variance is not None:
+        choices = {name: map_choices(arguments)[name] for name in ("hdu", "select", "multiorder_nside")}
+        nest = arguments.ordering and arguments.ordering == "nested"
+        settings = replace(
+            settings, variance=open_variance(settings.variance, source, task.input, nest=nest, **choices)
+        )
     checkpoint = Checkpoint.read(task.checkpoint) if arguments.resume and task.checkpoint.exists() else None
     if progress:
         verb = "resuming" if checkpoint else "no checkpoint yet; fitting" if arguments.resume else "fitting"

@@ -17,6 +17,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", metavar="FILE", help="write the run's summary here")
     parser.add_map_choices("the first")
     parser.add_argument("--mask", metavar="NAME|FILE", help="a column or a map: use the pixels where it is above zero")
+    parser.add_argument("--variance", metavar="NAME|FILE", help="each pixel's noise variance: fit the denoised field")
+    parser.add_argument(
+        "--guide",
+        action="extend",
+        nargs="+",
+        metavar="FILE[:FIELD]",
+        help="finer or more complete maps, such as orography, that help to upsample and to fill",
+    )
     parser.add_argument("--extensive", action="store_true", help="values are totals for each pixel, such as counts")
     parser.add_argument("--holdout", type=float, metavar="F", help="keep this random share out, and score on it")
 

@@ -23,7 +23,7 @@ from fasthp.fitting.recipe import Position
 from fasthp.fitting.results import finish_field, make_field
 from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
-from fasthp.io.inputs import AxisValues, open_data
+from fasthp.io.inputs import AxisValues, open_data, open_variance
 from fasthp.io.source import Source
 from fasthp.models.shelf import shelving
 from fasthp.ops.backend import backend_for, running_on
@@ -57,9 +57,10 @@ def fit_field(
     is finished as it stands; in any other stage, `Stopped` is raised.
     """
     chosen = Settings(**settings)
-    source = open_data(
-        data, nest=nest, field=field, hdu=hdu, select=select, multiorder_nside=multiorder_nside, axis=axis, mask=mask
-    )
+    choices: dict[str, Any] = {"nest": nest, "hdu": hdu, "select": select, "multiorder_nside": multiorder_nside}
+    source = open_data(data, field=field, axis=axis, mask=mask, **choices)
+    if chosen.variance is not None:
+        chosen = replace(chosen, variance=open_variance(chosen.variance, source, data, **choices))
     return fit_source(source, chosen, progress=progress, callback=callback)
 
 

@@ -35,16 +35,17 @@ def array_map(values: ArrayLike, *, nest: bool, mask: ArrayLike | Source | None 
         return MaskedMap(source, mask if isinstance(mask, Source) else array_map(mask, nest=nest))
 
 
-def array_mask(mask: ArrayLike, info: MapInfo) -> Source:
-    """Wrap a mask that is laid out as the user has one step of the map. For HEALPix, any Nside will do."""
+def array_beside(values: ArrayLike, info: MapInfo) -> Source:
+    """Wrap a mask or variances that are laid out as the user has a step of the map. For HEALPix, any Nside will do."""
     if isinstance(info.grid, Healpix):
-        return array_map(mask, nest=info.nest)
-    pixels = in_user_order(info, np.arange(info.npix))
-    if np.shape(mask) != pixels.shape:
-        raise InputError(f"an array must have the map's shape {list(pixels.shape)}, not {list(np.shape(mask))}")
-    values = np.empty((1, info.npix), np.float32)
-    values[0, pixels.ravel()] = np.ma.filled(_as_rows(np.ma.ravel(np.ma.asarray(mask))) > 0, False)
-    return HeldMap(replace(info, columns=(Column("MASK"),), times=None), values)
+        return array_map(values, nest=info.nest)
+    pixels, count = in_user_order(info, np.arange(info.npix)), len(info.columns)
+    if np.shape(values)[-pixels.ndim :] != pixels.shape or np.size(values) not in (info.npix, count * info.npix):
+        raise InputError(f"an array must have the map's shape {list(pixels.shape)}, not {list(np.shape(values))}")
+    rows = _as_rows(np.ma.asarray(values).reshape(-1, info.npix))
+    stored = np.empty(rows.shape, np.result_type(np.float32, rows.dtype))
+    stored[:, pixels.ravel()] = np.ma.filled(np.ma.masked_invalid(rows.astype(stored.dtype)), np.nan)
+    return HeldMap(MapInfo(info.grid, (Column("MAP", dtype=stored.dtype.name),) * len(stored)), stored)
 
 
 def _as_rows(values: ArrayLike) -> np.ma.MaskedArray:

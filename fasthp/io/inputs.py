@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 
 from fasthp.errors import InputError
 from fasthp.io.arrays import array_map as array_map
-from fasthp.io.arrays import array_mask
+from fasthp.io.arrays import array_beside
+from fasthp.io.cf.output_axes import in_user_order
 from fasthp.io.files import format_size, is_url, is_zarr_store, naming, refuse_compressed, size_on_disk
-from fasthp.io.masks import apply_mask
+from fasthp.io.masks import apply_mask, check_same_frame
 from fasthp.io.source import Axis, Column, MapInfo, Source, along_axes, ordering_name
 from fasthp.io.table import Choices, StoredMap, TableMap, UnknownOrderingError, find_column, list_columns, spacing_of
 from fasthp.io.times import describe_times
-from fasthp.sphere.grids import Healpix, LatLon
+from fasthp.sphere.grids import Healpix, LatLon, same_pixels
 
 Fields = str | int | Sequence[str | int] | None
 AxisValues = Mapping[str, Sequence[Any]]
@@ -81,6 +83,44 @@ def open_data(
         raise InputError("field, hdu and select choose from a file: for an array, pass only the rows to use")
     source = array_map(_on_host(data), nest=nest)
     return _masked(_along_axis(source, axis) if axis else source, mask, None, Choices())
+
+
+def open_variance(given: Any, source: Source, data: Any, **choices: Any) -> Source:
+    """Open the noise variances of `source`, which `open_data(data, **choices)` gave: one column for each, or for all.
+
+    They are names of the input's other fields, "FILE" or "FILE:NAMES", a DataArray, an array or one number.
+    """
+    info = source.info
+    with naming("the variance"):
+        if isinstance(given, Real):
+            given = np.full(in_user_order(info, np.empty(info.npix, bool)).shape, float(given))
+        if isinstance(given, str | os.PathLike):
+            path, fields = split_field(given)
+            if is_url(path) or Path(path).exists():
+                variance = open_data(path, field=fields or ALL, select=choices.get("select"))
+            else:
+                variance = open_data(data, **choices | {"field": os.fspath(given).split(",")})
+        elif _is_xarray(given):
+            variance = open_data(given, field=ALL, nest=choices.get("nest"))
+        else:
+            variance = given if isinstance(given, Source) else array_beside(_on_host(given), info)
+        if not same_pixels(variance.info.grid, info.grid):
+            raise InputError(f"it lies on {variance.info.grid}, and must be on the map's own grid, {info.grid}")
+        if (count := len(variance.info.columns)) not in (1, len(info.columns)):
+            raise InputError(f"it has {count} columns for the map's {len(info.columns)}: choose with FILE:NAME,NAME")
+        if variance.info.steps > 1 and variance.info.times != info.times:
+            raise InputError("it has other times than the map: give one map for all steps, or one for each")
+    check_same_frame(info, variance.info, "the variance")
+    return variance
+
+
+def split_field(text: str | os.PathLike[str]) -> tuple[str, list[str]]:
+    """Return the parts of FILE or FILE:NAME,NAME. A file's own name may hold a colon."""
+    whole = os.fspath(text)
+    path, colon, names = whole.rpartition(":")
+    if not colon or Path(whole).exists() or not (Path(path).exists() or (is_url(path) and "/" not in names)):
+        return whole, []
+    return path, names.split(",")
 
 
 def open_unmasked(path: str | Path, choices: Choices) -> Source:
@@ -230,7 +270,7 @@ def _masked(source: Source, mask: Any, stored: StoredMap | None, choices: Choice
         mask = _open_mask(mask, stored, choices)
     elif not isinstance(mask, Source):
         with naming("mask"):
-            mask = array_mask(_on_host(mask), source.info)
+            mask = array_beside(_on_host(mask), source.info)
     return apply_mask(source, mask)
 
 
