@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import healpy
 import numpy as np
@@ -22,7 +23,7 @@ BANDS = {"WMAP_K": 23, "WMAP_Ka": 33, "WMAP_Q": 41, "WMAP_V": 61, "WMAP_W": 94}
 
 def hidden_levels(
     folder: Path, device: str | None, names: Sequence[str] = ("t", "u", "v"), thinning: int = 1
-) -> dict[str, dict[str, float]]:
+) -> dict[str, dict[str, Any]]:
     """With every other level hidden: the error as a share of `xarray.interp`'s, overall and in the mean of levels."""
     whole = xr.load_dataset(folder / "latlon/ecmwf_tuv_37levels.nc")[list(names)].squeeze()
     whole = whole.thin(latitude=thinning, longitude=thinning)
@@ -40,7 +41,7 @@ def hidden_levels(
     }
 
 
-def hidden_band(folder: Path, device: str | None) -> dict[str, float]:
+def hidden_band(folder: Path, device: str | None) -> dict[str, Any]:
     """With WMAP's Ka hidden: the RMSE in mK, beside a power law between K and Q where both are positive."""
     path, kept = folder / "healpix/sky_10bands_nside128.fits", [name for name in BANDS if name != "WMAP_Ka"]
     field = fit_field(path, field=kept, axis={"frequency": [BANDS[name] for name in kept]}, device=device)
@@ -55,7 +56,7 @@ def hidden_band(folder: Path, device: str | None) -> dict[str, float]:
     return {"fasthp": round(ours, 5), "power_law": round(theirs, 5), "share": round(ours / theirs, 3)}
 
 
-def cost(dim: str, count: int, rows: int, flags: Sequence[str]) -> dict[str, float]:
+def cost(dim: str, count: int, rows: int, flags: Sequence[str]) -> dict[str, Any]:
     """Return the seconds and the peak memory of `fasthp fit` on so many drifting waves."""
     lat, lon, places = np.linspace(90, -90, rows), np.linspace(0, 360, 2 * rows, endpoint=False), np.arange(count)
     phases = (7 * np.radians(lon) + places[:, None, None] / 9).astype("f4")

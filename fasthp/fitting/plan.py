@@ -144,7 +144,7 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
         raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
 
     threads = reading_threads()
-    first, shelved = _map_of(outputs, design.models, 0), design.models > 1 and settings.stream
+    first, shelved = _map_of(outputs, design.models, 0), design.models > 1 and bool(settings.stream)
     try:
         windows, pass_windows = _plan_windows(first, design, threads, ranks, shelved)
     except InputError:

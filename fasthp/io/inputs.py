@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.arrays import array_map as array_map
 from fasthp.io.arrays import array_beside
+from fasthp.io.arrays import array_map as array_map
 from fasthp.io.cf.output_axes import in_user_order
 from fasthp.io.files import format_size, is_url, is_zarr_store, naming, refuse_compressed, size_on_disk
 from fasthp.io.masks import apply_mask, check_same_frame
@@ -99,7 +99,7 @@ def open_variance(given: Any, source: Source, data: Any, **choices: Any) -> Sour
             if is_url(path) or Path(path).exists():
                 variance = open_data(path, field=fields or ALL, select=choices.get("select"))
             else:
-                variance = open_data(data, **choices | {"field": os.fspath(given).split(",")})
+                variance = open_data(data, field=os.fspath(given).split(","), **choices)
         elif _is_xarray(given):
             variance = open_data(given, field=ALL, nest=choices.get("nest"))
         else:

@@ -124,9 +124,9 @@ def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
     packed = [keyframe.model.pack(contents.precision) for keyframe in predictor.keyframes]
     tensors = {name: _stacked([parts[name] for parts in packed]) for name in packed[0]}
     runs = [runs.cpu() for coverage in contents.coverages for runs in coverage.runs]
-    for index, column in enumerate(runs):
-        if not (contents.info.axes and index and torch.equal(column, runs[index - 1])):
-            tensors[f"valid.{index}"] = column
+    for place, mask in enumerate(runs):
+        if not (contents.info.axes and place and torch.equal(mask, runs[place - 1])):
+            tensors[f"valid.{place}"] = mask
     normalisations = [keyframe.normalisation for keyframe in predictor.keyframes]
     record: dict[str, Any] = {
         "model": shape.name,

@@ -53,7 +53,7 @@ class Shelved(NamedTuple):
 
     def cpu(self) -> Tensor:
         data = torch.empty(math.prod(self.shape) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
-        left = memoryview(data.numpy())
+        left = data.numpy().data
         while len(left):
             count = os.preadv(self.shelf.file.fileno(), [left], self.offset + len(data) - len(left))
             if not count:

@@ -73,7 +73,7 @@ def test_output_keeps_the_cells_and_the_dialect(tmp_path):
 
 
 def test_limits(tmp_path, monkeypatch):
-    with pytest.raises(InputError, match="5,002 .* past the limit"):
+    with pytest.raises(InputError, match="5,002 fields and levels are past"):
         read_points(save(tmp_path, "lon,lat" + ",x" * 5000))
     with pytest.raises(InputError, match="past the limit of 10,000,000 points"):
         read_points(save(tmp_path, "lon,lat\n" + "\n" * 10_001_000))
