@@ -14,7 +14,9 @@ from fasthp.sphere.grids import (
     MAX_NSIDE,
     MAX_SIDE,
     TURN,
+    Curvilinear,
     Grid,
+    Gridded,
     Healpix,
     LatLon,
     Region,
@@ -31,6 +33,7 @@ from fasthp.sphere.levels import (
     matches,
     one_level_of,
 )
+from fasthp.sphere.mesh import longitude_span
 
 GRID_MODELS = ("healpix", "equirect")
 MODELS = (*GRID_MODELS, "hashgrid", "fourier", "positional", "harmonics", "siren", "wire", "mlp")
@@ -173,7 +176,7 @@ def finest_level(source: Source, settings: Settings) -> Levels:
             return HealpixLevels((settings.nside_grid,), find_regions(source))
         level = HealpixLevels((min(nside, MAX_NSIDE),), find_regions(source))
     else:
-        lattice = grid if isinstance(grid, LatLon) else _box(grid) if isinstance(grid, Scattered) else None
+        lattice = _box(grid) if isinstance(grid, Scattered) else None if isinstance(grid, Healpix) else grid
         rows = min(math.ceil(math.pi / spacing(grid)) + 1, MAX_SIDE // 2)
         level = EquirectLevels.matching(lattice) if lattice else EquirectLevels.whole_sphere(rows)
         if settings.grid_rows is not None:
@@ -187,9 +190,9 @@ def pixels_are_means(grid: Grid, settings: Settings) -> bool:
     return grid.means if settings.pixels is None else settings.pixels == "means"
 
 
-def pixels_a_cell(level: Levels, grid: Healpix | LatLon) -> float:
+def pixels_a_cell(level: Levels, grid: Gridded) -> float:
     """Return about how many of the map's pixels the finest grid has one cell for."""
-    if isinstance(grid, LatLon) and isinstance(level, EquirectLevels):
+    if not isinstance(grid, Healpix) and isinstance(level, EquirectLevels):
         return count_cells(EquirectLevels.matching(grid)) / level.rings[-1].cells
     return (level.spacing / spacing(grid)) ** 2
 
@@ -230,6 +233,10 @@ def find_regions(source: Source) -> tuple[Region, ...]:
     if isinstance(grid, LatLon) and not grid.period:
         beyond = grid.phi[[0, -1]] + np.radians([-1, 1]) * grid.step
         return (_region(BOX_NSIDE, grid.row_edges, np.append(grid.phi, beyond)),)
+    if isinstance(grid, Curvilinear):
+        west, east, south, north = np.radians(grid.mesh.window)
+        box = _region(BOX_NSIDE, math.pi / 2 - np.array([north, south]), np.linspace(west, east, 360))
+        return (box,) if east - west < 6 else ()
     if not (isinstance(grid, Healpix) and source.info.partial and grid.stored_nest):
         return ()
     tiles = Healpix(grid.nside // TILE_SIDE)  # at which a NESTED tile is one pixel
@@ -239,13 +246,6 @@ def find_regions(source: Source) -> tuple[Region, ...]:
     order = np.argsort(theta)
     bands = np.split(order, 1 + np.flatnonzero(np.diff(theta[order]) > APART * tiles.spacing))
     return tuple(_region(tiles.nside, theta[band], phi[band]) for band in bands)
-
-
-def longitude_span(phi: np.ndarray) -> tuple[float, float]:
-    """Return the start and the length, in turns, of the shortest arc that holds all the longitudes."""
-    turns = np.unique(phi / (2 * math.pi) % 1)
-    gaps = np.diff(turns, append=turns[0] + 1)
-    return float(turns[(gaps.argmax() + 1) % len(turns)]), float(1 - gaps.max())
 
 
 def _region(nside: int, theta: np.ndarray, phi: np.ndarray) -> Region:

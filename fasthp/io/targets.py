@@ -7,7 +7,18 @@ import numpy as np
 
 from fasthp.errors import InputError, require_integer
 from fasthp.io.source import check_grid
-from fasthp.sphere.grids import MAX_NSIDE, MAX_SIDE, Grid, Healpix, LatLon, is_power_of_two
+from fasthp.sphere.grids import (
+    MAX_NSIDE,
+    MAX_SIDE,
+    Curvilinear,
+    Grid,
+    Gridded,
+    Healpix,
+    LatLon,
+    Reduced,
+    Scattered,
+    is_power_of_two,
+)
 
 Window = Sequence[float]  # west, east, south and north, in degrees
 
@@ -18,10 +29,10 @@ def target_grid(
     nest: bool | None = None,
     shape: Sequence[int] | None = None,
     window: Window | None = None,
-) -> Healpix | LatLon:
+) -> Gridded:
     """Return the field's `own` grid, or another that keeps of it what the user does not say."""
-    assert isinstance(own, Healpix | LatLon)
-    grid: Healpix | LatLon = own
+    assert not isinstance(own, Scattered)
+    grid: Gridded = own
     if shape is not None or window is not None:
         if nside is not None or nest is not None:
             raise InputError("choose a HEALPix grid or a latitude-longitude one, not both")
@@ -48,7 +59,7 @@ def _checked(window: Window) -> tuple[float, float, float, float]:
     return west, east, min(first, second), max(first, second)
 
 
-def _latlon(own: Healpix | LatLon, shape: Sequence[int] | None, window: tuple[float, ...] | None) -> LatLon:
+def _latlon(own: Gridded, shape: Sequence[int] | None, window: tuple[float, ...] | None) -> LatLon:
     if shape is None:
         assert window is not None
         return _cut(own, *window)
@@ -57,10 +68,22 @@ def _latlon(own: Healpix | LatLon, shape: Sequence[int] | None, window: tuple[fl
     rows, columns = shape
     for side in shape:
         require_integer("a side of the shape", side, 2, MAX_SIDE)
-    if window is not None or isinstance(own, Healpix):
-        west, east, south, north = window or (0, 360, -90, 90)
+    if window is not None or not isinstance(own, LatLon):
+        west, east, south, north = window or bounding_window(own)
         return LatLon.cell_centred(rows, columns, (west, east, south, north))
     return _resized(own, int(rows), int(columns))
+
+
+def bounding_window(grid: Gridded) -> tuple[float, float, float, float]:
+    """Return a window that holds all of the grid's pixels."""
+    if isinstance(grid, Healpix):
+        return 0, 360, -90, 90
+    if isinstance(grid, Curvilinear):
+        return grid.mesh.window
+    north, south = (90 - np.degrees(grid.row_edges[[0, -1]])).tolist()
+    if isinstance(grid, Reduced):
+        return 0, 360, south, north
+    return grid.west - grid.step / 2, grid.west + grid.step * (grid.count - 0.5), south, north
 
 
 def _resized(own: LatLon, rows: int, columns: int) -> LatLon:
@@ -76,9 +99,9 @@ def _resized(own: LatLon, rows: int, columns: int) -> LatLon:
     return LatLon(lats, own.west, span / (columns - (not own.period)), columns)
 
 
-def _cut(own: Healpix | LatLon, west: float, east: float, south: float, north: float) -> LatLon:
-    """Return the points of a latitude-longitude grid that lie in the window, or cells as large as HEALPix pixels."""
-    if isinstance(own, Healpix):
+def _cut(own: Gridded, west: float, east: float, south: float, north: float) -> LatLon:
+    """Return the points of a latitude-longitude grid that lie in the window, or cells as large as another's pixels."""
+    if not isinstance(own, LatLon):
         side = math.degrees(own.spacing)
         rows, columns = (max(math.ceil(extent / side), 2) for extent in (north - south, east - west))
         return LatLon.cell_centred(rows, columns, (west, east, south, north))

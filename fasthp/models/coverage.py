@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fasthp.io.source import MapInfo, Source, all_tiles
 from fasthp.ops.geometry import Pixels, Points, directions, select
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, is_power_of_two, same_pixels, tile_count
+from fasthp.sphere.grids import TILE, Grid, Healpix, Scattered, is_power_of_two, same_pixels, tile_count
 from fasthp.sphere.pixels import containing
 
 
@@ -47,9 +47,7 @@ class Coverage:
     @property
     def complete(self) -> bool:
         """Whether there are values all over the sphere."""
-        grid = self.info.grid
-        regional = isinstance(grid, LatLon) and not grid.whole_sphere
-        return not regional and all(count == self.info.npix for count in self.counts)
+        return self.info.grid.whole_sphere and all(count == self.info.npix for count in self.counts)
 
     @staticmethod
     def whole(info: MapInfo) -> "Coverage":
@@ -87,7 +85,7 @@ class Coverage:
 
 def own_pixels(own: Grid, points: Points) -> Tensor:
     """Return the pixels of the grid that hold the points, or -1."""
-    assert isinstance(own, Healpix | LatLon)
+    assert not isinstance(own, Scattered)
     if isinstance(points, Pixels) and isinstance(own, Healpix) and isinstance(points.grid, Healpix):
         if points.nested == own.stored_nest and points.grid.nside == own.nside:
             return points.numbers()

@@ -14,9 +14,22 @@ from torch import Tensor
 
 from fasthp.errors import InputError
 from fasthp.kernels.operands import FRACTION_BITS, LONGITUDE_BITS, Directions, RingPixels, Samples, Stencils
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Rings, healpix_rings, tile_count
+from fasthp.sphere.chart import chart_of
+from fasthp.sphere.grids import (
+    TILE,
+    Curvilinear,
+    Grid,
+    Healpix,
+    LatLon,
+    Reduced,
+    Rings,
+    Scattered,
+    healpix_rings,
+    same_pixels,
+    tile_count,
+)
 from fasthp.sphere.levels import HealpixLevels, Levels, LongitudeSpan
-from fasthp.sphere.pixels import nested_to_ring, unit_vectors
+from fasthp.sphere.pixels import angles_of, nested_to_ring, unit_vectors
 
 TOLERANCE = 1e-5  # float32's pi is above pi
 WHOLE_TURN = LongitudeSpan()
@@ -68,9 +81,23 @@ class Pixels(NamedTuple):
 
     def areas(self) -> Tensor | None:
         """Return the pixels' relative areas in float32, or None where they are equal."""
-        if not isinstance(self.grid, LatLon):
+        if isinstance(self.grid, Healpix | Scattered):
             return None
-        return _tables(self.grid, self.tiles.device)[2][self.numbers().int() // self.grid.count]
+        tables = _tables(self.grid, self.tiles.device)
+        return tables.areas[self.rows(tables.starts)]
+
+    def rows(self, starts: Tensor) -> Tensor:
+        """Return the ring of each pixel, given the first pixel of each. Off a grid of rings, each is its own."""
+        if isinstance(self.grid, LatLon):
+            return self.numbers().int() // self.grid.count
+        return torch.searchsorted(starts, self.numbers(), right=True) - 1 if len(starts) else self.numbers()
+
+
+class Charted(Directions):
+    """Cells of levels that lie on a chart, which know their places on it: those in its margin have no other."""
+
+    chart: Curvilinear
+    on_lattice: Directions
 
 
 Points = Pixels | Directions
@@ -79,19 +106,17 @@ Points = Pixels | Directions
 def directions(points: Points) -> Directions:
     if isinstance(points, Directions):
         return points
-    grid, pixels = points.grid, points.numbers()
-    theta, *others = _tables(grid, pixels.device)
-    if isinstance(grid, LatLon):
-        return Directions(theta[pixels // grid.count], others[0][pixels % grid.count])
-    if not isinstance(grid, Healpix):
-        return Directions(theta[pixels], others[0][pixels])
-    start, shifted, half_cell = others
-    if points.nested:
-        ring, half_cells = nested_to_ring(grid.nside, pixels)
-    else:
-        ring = torch.searchsorted(start, pixels, right=True) - 1
-        half_cells = 2 * (pixels - start[ring]) + shifted[ring]
-    return Directions(theta[ring], half_cells * half_cell[ring])
+    grid, tables = points.grid, _tables(points.grid, points.tiles.device)
+    if isinstance(grid, Healpix) and points.nested:
+        ring, half_cells = nested_to_ring(grid.nside, points.numbers())
+        return Directions(tables.theta[ring], half_cells * tables.phi[ring])
+    ring = points.rows(tables.starts)
+    if isinstance(grid, Healpix | Reduced):
+        half_cells = 2 * (points.numbers() - tables.starts[ring]) + tables.shifted[ring]
+        return Directions(tables.theta[ring], half_cells * tables.phi[ring])
+    return Directions(
+        tables.theta[ring], tables.phi[points.numbers() % grid.count if isinstance(grid, LatLon) else ring]
+    )
 
 
 def wants_gradient(points: Points) -> bool:
@@ -103,34 +128,65 @@ def select(points: Points, chosen: Tensor) -> Directions:
     return Directions(theta[chosen], phi[chosen])
 
 
+class _Tables(NamedTuple):
+    """With an entry for each ring, or off a grid of rings for each pixel. Those that a grid has no use for are empty."""
+
+    theta: Tensor
+    phi: Tensor  # of each column or pixel; where rings differ in length, half of each one's step
+    areas: Tensor
+    starts: Tensor
+    shifted: Tensor
+
+
 @lru_cache(maxsize=16)  # a CUDA graph cannot copy them from the host
-def _tables(grid: Grid, device: torch.device) -> list[Tensor]:
+def _tables(grid: Grid, device: torch.device) -> _Tables:
+    none = np.zeros(0)
     if isinstance(grid, Healpix):
         rings = healpix_rings(grid.nside)
-        columns = [rings.theta, rings.start, rings.shifted, math.pi / rings.count]
+        columns = [rings.theta, math.pi / rings.count, none, rings.start, rings.shifted]
+    elif isinstance(grid, Reduced):
+        columns = [grid.theta, math.pi / np.diff(grid.starts), grid.row_areas, grid.starts, 0 * grid.starts]
+    elif isinstance(grid, LatLon):
+        columns = [grid.theta, grid.phi, grid.row_areas, none, none]
     else:
-        columns = [grid.theta, grid.phi, *([grid.row_areas.astype(np.float32)] if isinstance(grid, LatLon) else [])]
-    return [torch.tensor(column, device=device) for column in columns]
+        pixels = np.arange(grid.size)
+        columns = [*grid.centres(pixels), none if isinstance(grid, Scattered) else grid.areas(pixels), none, none]
+    tables = _Tables(*(torch.tensor(column, device=device) for column in columns))
+    return tables._replace(areas=tables.areas.float())
 
 
 class Bands:
-    """The sphere, cut at the colatitudes `edges`, with longitudes in `frame`: how the kernels locate a point."""
+    """The sphere, cut at the colatitudes `edges`, with longitudes in `frame`: how the kernels locate a point.
 
-    def __init__(self, edges: np.ndarray, device: torch.device, frame: LongitudeSpan) -> None:
-        self.edges, self.device, self.frame = edges, device, frame
+    With a `chart`, that sphere is the one on which its lattice lies.
+    """
+
+    def __init__(
+        self, edges: np.ndarray, device: torch.device, frame: LongitudeSpan, chart: Curvilinear | None = None
+    ) -> None:
+        self.edges, self.device, self.frame, self.chart = edges, device, frame, chart
         self._map_rings: dict[Grid, Tensor | None] = {}
 
     def samples(self, points: Points) -> Samples:
         """Describe points to the kernels: as pixels of rings where that is possible, because it is quicker."""
         if isinstance(points, Directions) or (rings := self._rings_of(points.grid)) is None:
-            theta, phi = directions(points)
-            return Directions(theta.contiguous(), self.turned(phi).contiguous())
+            return self.in_frame(directions(points))
         # A large tile is a run of its own, however far away the next one is.
         coverage = (1.0 if points.tile_size >= 64 else points.stride) / points.grid.size
-        if isinstance(points.grid, LatLon):  # a run along one row meets more cells than a square does
+        if not isinstance(points.grid, Healpix):  # a run along one row meets more cells than a square does
             coverage *= 4
         order = points.grid.nside.bit_length() - 1 if points.nested and isinstance(points.grid, Healpix) else -1
         return RingPixels(points.tiles, points.tile_size, rings, order, coverage)
+
+    def in_frame(self, points: Directions) -> Directions:
+        """Return the colatitudes and longitudes among the rings, of directions on the sphere."""
+        theta, phi = points
+        if isinstance(points, Charted) and points.chart == self.chart:
+            theta, phi = points.on_lattice
+        elif self.chart:
+            chart = chart_of(self.chart, self.device)
+            theta, phi = chart.on_lattice(chart.locate(unit_vectors(theta, phi).T).indices)
+        return Directions(theta.contiguous(), self.turned(phi).contiguous())
 
     def turned(self, phi: Tensor) -> Tensor:
         """Return longitudes in the pyramid's own frame."""
@@ -157,6 +213,10 @@ class Bands:
         so that a pixel at a cell's centre falls in that cell with a weight of exactly 1.
         """
         west, span, margin = self.frame
+        if self.chart:
+            if not same_pixels(grid, self.chart):
+                return None
+            grid = self.chart.lattice
         if isinstance(grid, Healpix) and self.frame == WHOLE_TURN:
             rings = healpix_rings(grid.nside)
             theta, origins, half_cells = (
@@ -165,6 +225,9 @@ class Bands:
                 -(-(1 << 61) // rings.count),
             )
             turns = np.zeros(len(theta))
+        elif isinstance(grid, Reduced) and self.frame == WHOLE_TURN:
+            theta, origins = self._snapped(grid.theta, 2e-4), 2 * grid.starts[:-1]
+            half_cells, turns = -(-(1 << 61) // np.diff(grid.starts)), np.zeros(len(theta))
         elif isinstance(grid, LatLon) and not (
             margin and (grid.west != west or grid.step * (grid.count - 1) > span - margin / 2)
         ):
@@ -202,8 +265,15 @@ class Bands:
 class Pyramid(Bands):
     """Grids from coarse to fine, whose cells are the rows of one table, each grid ring by ring."""
 
-    def __init__(self, levels: Sequence[Rings], device: torch.device, frame: LongitudeSpan = WHOLE_TURN) -> None:
-        super().__init__(np.unique(np.concatenate([[0, np.pi], *(rings.theta for rings in levels)])), device, frame)
+    def __init__(
+        self,
+        levels: Sequence[Rings],
+        device: torch.device,
+        frame: LongitudeSpan = WHOLE_TURN,
+        chart: Curvilinear | None = None,
+    ) -> None:
+        edges = np.unique(np.concatenate([[0, np.pi], *(rings.theta for rings in levels)]))
+        super().__init__(edges, device, frame, chart)
         self.rings = levels
         self.offsets = [0, *accumulate(rings.cells for rings in levels)]
         entries = [_entries(rings, offset, self.edges) for rings, offset in zip(levels, self.offsets, strict=False)]
@@ -230,12 +300,18 @@ class Pyramid(Bands):
         ring = torch.searchsorted(first_cell, cells, right=True) - 1
         west, span, margin = map(math.radians, self.frame)
         east = (cells - first_cell[ring] + first[ring]) / count[ring] * span
-        return Directions(theta[ring], west + east.where(east <= span - margin / 2, east - span))
+        among_rings = Directions(theta[ring], west + east.where(east <= span - margin / 2, east - span))
+        if not self.chart:
+            return among_rings
+        chart = chart_of(self.chart, self.device)
+        centres = Charted(*angles_of(chart.surface(chart.from_lattice(*among_rings))[0]))
+        centres.chart, centres.on_lattice = self.chart, among_rings
+        return centres
 
 
 @lru_cache(maxsize=8)  # the steps of a series share one
 def pyramid_of(levels: Levels, device: torch.device) -> Pyramid:
-    return Pyramid(levels.rings, device, levels.frame)
+    return Pyramid(levels.rings, device, levels.frame, levels.chart)
 
 
 def runs_of_cells(levels: Levels, size: int, device: torch.device) -> Iterator[Points]:
@@ -269,6 +345,4 @@ def _entries(rings: Rings, offset: int, edges: np.ndarray) -> np.ndarray:
 
 def moved(points: Directions, shift: Tensor) -> Directions:
     """Return the directions of the unit vectors plus `shift` [3, n]."""
-    x, y, z = unit_vectors(*points).T + shift
-    x = x.where((x != 0) | (y != 0), 1e-30)  # a pole has no slope in longitude
-    return Directions(torch.atan2(torch.hypot(x, y), z), torch.atan2(y, x))
+    return Directions(*angles_of(unit_vectors(*points).T + shift))

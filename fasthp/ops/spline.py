@@ -48,7 +48,7 @@ class Spline(Bands):
         """`values` [cells, fields] lie on the one grid of `levels`. The `linear` fields get no correction."""
         own = levels.rings[0]
         self._rings, self.backend = _from_pole_to_pole(own), backend_for(values.device)
-        super().__init__(self._rings.theta, values.device, levels.frame)
+        super().__init__(self._rings.theta, values.device, levels.frame, levels.chart)
         entries = torch.from_numpy(_entries(self._rings)).to(self.device)
         self.geometry = SplineRings(entries, torch.from_numpy(self.edges).to(self.device))
         self.table = large_zeros((values.shape[1], self._rings.cells, 4), torch.float32, self.device)

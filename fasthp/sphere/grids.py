@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.sphere.gaussian import MAX_RINGS, gaussian_rings, is_gaussian
 from fasthp.sphere.mesh import PAD, Mesh
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 Angles = tuple[np.ndarray, np.ndarray]  # colatitude and longitude in radians
 MAX_NSIDE = 8192
 MAX_SIDE = 65_535  # rows or columns of a latitude-longitude grid, be it a map's or a level's
-MAX_RINGS = 16_000  # of a reduced grid
 MAX_NODES = 20_000_000  # of a curvilinear grid, whose coordinates a file holds in its header
 CHART_DEGREES = 10  # so few that a chart's cells are nearly square
 SLACK = 0.01  # of a step: coordinates are often stored in float32
@@ -157,6 +157,7 @@ class Scattered:
     phi: np.ndarray
 
     means = False
+    whole_sphere = True  # they set no bounds
 
     @property
     def size(self) -> int:
@@ -183,9 +184,8 @@ class Reduced:
     def __post_init__(self) -> None:
         if not (2 <= len(self.lats) == len(self.counts) <= MAX_RINGS and 0 < min(self.counts) <= max(self.counts) > 1):
             raise InputError(f"a reduced grid needs from 2 to {MAX_RINGS:,} rings, with a point or more on each")
-        gaussian = gaussian_rings(len(self.lats))[0]
-        if np.abs(np.subtract(self.lats, gaussian)).max() < 2e-5:
-            object.__setattr__(self, "lats", gaussian)
+        if is_gaussian(self.lats):
+            object.__setattr__(self, "lats", gaussian_rings(len(self.lats))[0])
 
     @cached_property
     def full(self) -> LatLon:
@@ -220,8 +220,7 @@ class Reduced:
     @cached_property
     def row_edges(self) -> np.ndarray:
         """As a `LatLon`'s, but Gaussian rings have the areas of Gauss's weights."""
-        lats, weights = gaussian_rings(len(self.lats))
-        return np.arccos([1, *(1 - np.cumsum(weights[:-1])), -1]) if self.lats == lats else self.full.row_edges
+        return gaussian_rings(len(self.lats))[1] if is_gaussian(self.lats) else self.full.row_edges
 
     @property
     def mean_area(self) -> float:
@@ -243,15 +242,6 @@ class Reduced:
 
     def __str__(self) -> str:
         return f"{self.size:,} points on {len(self.lats)} reduced rings"
-
-
-@lru_cache(maxsize=8)
-def gaussian_rings(count: int) -> tuple[tuple[float, ...], np.ndarray]:
-    """Return the falling latitudes in degrees, and Gauss's weights."""
-    from scipy.special import roots_legendre
-
-    sines, weights = roots_legendre(count)
-    return tuple(np.degrees(np.arcsin(sines[::-1])).tolist()), weights
 
 
 @dataclass(frozen=True, eq=False)

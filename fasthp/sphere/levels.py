@@ -1,8 +1,8 @@
 """The levels of a pyramid, from coarse to fine, in either family of grids."""
 
 import math
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
@@ -14,15 +14,18 @@ from fasthp.sphere.grids import (
     MAX_NSIDE,
     MAX_SIDE,
     TURN,
+    Curvilinear,
     Grid,
     Healpix,
     LatLon,
+    Reduced,
     Region,
     Rings,
     healpix_rings,
     healpix_window,
     is_power_of_two,
 )
+from fasthp.sphere.records import lengthened, packed_counts, shortened_rings, unpacked_counts
 
 MAX_LEVELS = 40
 FINEST = slice(-1, None)  # of the levels
@@ -48,6 +51,7 @@ class HealpixLevels:
 
     name: ClassVar[str] = "healpix"
     frame: ClassVar[LongitudeSpan] = LongitudeSpan()
+    chart: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         require_integer("the number of levels", len(self.nsides), 1, MAX_LEVELS)
@@ -89,6 +93,8 @@ class EquirectLevels:
     shapes: tuple[tuple[int, int], ...]  # rows and columns
     centred: bool = False  # whether the columns are half a cell east of the frame's
     thinned: bool = False  # whether rows have fewer cells towards the poles, which keeps their areas equal
+    counts: tuple[int, ...] = ()  # of a reduced grid's rings, to which rows that are not thinned are in proportion
+    chart: Curvilinear | None = None  # a grid on whose `lattice` the rows and columns lie, and not on the sphere
 
     name: ClassVar[str] = "equirect"
 
@@ -102,6 +108,10 @@ class EquirectLevels:
             raise InputError("a grid's latitudes must fall, from at most 90 to at least -90")
         if not (math.isfinite(self.frame.west) and 0 <= self.frame.margin < self.frame.span <= 360):
             raise InputError("a grid's longitudes must span more than 0 and at most 360 degrees")
+        if min(self.counts, default=1) < 1:
+            raise InputError("a grid's rings must each have a cell")
+        if self.thinned:
+            object.__setattr__(self, "counts", ())
 
     @staticmethod
     def whole_sphere(rows: int) -> "EquirectLevels":
@@ -109,8 +119,15 @@ class EquirectLevels:
         return EquirectLevels((90.0, -90.0), LongitudeSpan(), ((rows, 2 * (rows - 1)),))
 
     @staticmethod
-    def matching(grid: LatLon) -> "EquirectLevels":
+    @lru_cache(maxsize=16)
+    def matching(grid: LatLon | Reduced | Curvilinear) -> "EquirectLevels":
         """Return one level that has a cell at each pixel of `grid`, and a margin where that is regional."""
+        if isinstance(grid, Curvilinear):
+            return replace(EquirectLevels.matching(grid.lattice), chart=grid)
+        if isinstance(grid, Reduced):
+            full = EquirectLevels.matching(grid.full)
+            own = np.interp(-full.row_lats(full.shapes[0][0]), np.negative(grid.lats), grid.counts)
+            return replace(full, counts=tuple(own.round().astype(int).tolist()))
         lats, beyond = np.array(grid.lats), np.arange(1, MARGIN + 1)
         north = (lats[0] + beyond * (lats[0] - lats[1]))[::-1] if grid.row_edges[0] > 0 else lats[:0]
         south = lats[-1] + beyond * (lats[-1] - lats[-2]) if grid.row_edges[-1] < math.pi else lats[:0]
@@ -129,6 +146,8 @@ class EquirectLevels:
     @property
     def spacing(self) -> float:
         rows, columns = self.shapes[-1]
+        if self.chart:
+            return self.chart.spacing * self.frame.span / columns / self.chart.lattice.step
         return math.radians(max((self.lats[0] - self.lats[-1]) / (rows - 1), self.frame.span / columns))
 
     def row_lats(self, rows: int) -> np.ndarray:
@@ -152,21 +171,28 @@ class EquirectLevels:
         lats = self.row_lats(rows)
         beyond = np.concatenate([[2 * lats[0] - lats[1]], lats, [2 * lats[-1] - lats[-2]]])
         lats = np.interp((np.arange(rows * factor) + 0.5) / factor + 0.5, np.arange(rows + 2), beyond)
-        lats = lats[np.abs(lats) < 90]
-        return EquirectLevels(tuple(lats.tolist()), self.frame, ((len(lats), columns * factor),), factor % 2 == 0)
+        kept = np.abs(lats) < 90
+        counts = tuple(np.repeat(self.counts, factor)[kept].tolist()) if self.counts else ()
+        lats, shapes = lats[kept], ((int(kept.sum()), columns * factor),)
+        return replace(
+            self, lats=tuple(lats.tolist()), shapes=shapes, centred=factor % 2 == 0, thinned=False, counts=counts
+        )
 
     def _level(self, rows: int, columns: int) -> Rings:
-        theta = np.radians(90 - self.row_lats(rows))
-        theta = np.concatenate([[0], theta[(theta > 1e-9) & (theta < math.pi - 1e-9)], [math.pi]])
-        widths = np.sin(theta[1:-1]) if self.thinned else np.ones(len(theta) - 2)
+        theta, counts = np.radians(90 - self.row_lats(rows)), self.counts or (1,)
+        off_poles = (theta > 1e-9) & (theta < math.pi - 1e-9)
+        own = np.interp(np.linspace(0, 1, rows), np.linspace(0, 1, len(counts)), counts) / max(counts)
+        widths = np.sin(theta) / np.sin(theta[off_poles]).max(initial=1e-9) if self.thinned else own
+        theta = np.concatenate([[0], theta[off_poles], [math.pi]])
         # The offset keeps a whole number whole, however the sine was rounded.
-        inner = np.ceil(columns * widths / widths.max(initial=1e-9) - 1e-6).clip(min=min(columns, 4))
+        inner = np.ceil(columns * widths[off_poles] - 1e-6).clip(min=min(columns, 4, *self.counts))
         count = np.array([1, *inner, 1], np.int64)
         return Rings(theta, count, (count > 1) * np.int64(self.centred), np.zeros_like(count), count)
 
     def __str__(self) -> str:
         ends = " to ".join(dict.fromkeys("{} x {}".format(*self.shapes[end]) for end in (0, -1)))
-        return f"equirectangular{' with thinned rows' * self.thinned}, {ends}"
+        rows = " with thinned rows" if self.thinned else " with reduced rows" * bool(self.counts)
+        return f"along the map's own rows and columns, {ends}" if self.chart else f"equirectangular{rows}, {ends}"
 
 
 Levels = HealpixLevels | EquirectLevels
@@ -176,7 +202,7 @@ def matches(levels: Levels, grid: Grid) -> bool:
     """Whether the finest cells are the map's pixels."""
     if isinstance(levels, HealpixLevels):
         return isinstance(grid, Healpix) and levels.nsides[-1] == grid.nside
-    return isinstance(grid, LatLon) and levels.only(slice(-1, None)) == EquirectLevels.matching(grid)
+    return isinstance(grid, LatLon | Reduced | Curvilinear) and levels.only(FINEST) == EquirectLevels.matching(grid)
 
 
 def check_growth(growth: object) -> None:
@@ -228,17 +254,29 @@ def count_cells(levels: Levels) -> int:
 
 def levels_to_json(levels: Levels) -> dict[str, Any]:
     if isinstance(levels, EquirectLevels):
-        return asdict(levels)
+        record = {name: getattr(levels, name) for name in ("frame", "shapes", "centred", "thinned")}
+        reduced = {"counts": packed_counts(levels.counts)} if levels.counts else {}
+        return record | {"lats": shortened_rings(levels.lats)} | reduced | ({"chart": True} if levels.chart else {})
     finest, count = levels.nsides[-1], len(levels)
     doubling = is_power_of_two(finest) and levels.nsides == nside_ladder(finest)[-count:]
     return ({"nside": finest, "levels": count} if doubling else {"nsides": levels.nsides}) | {"regions": levels.regions}
 
 
+def with_chart(record: Any, grid: Grid) -> Any:
+    """Return a file's record with the map's grid in each of its levels that lie on its chart, as reading them needs."""
+    if not (isinstance(record, dict) and isinstance(grid, Curvilinear)):
+        return record
+    return {name: grid if name == "chart" else with_chart(value, grid) for name, value in record.items()}
+
+
 def levels_from_json(record: dict[str, Any]) -> Levels:
     if "shapes" in record:
         shapes = tuple((rows, columns) for rows, columns in record["shapes"])
-        lats, frame = tuple(map(float, record["lats"])), LongitudeSpan(*map(float, record["frame"]))
-        return EquirectLevels(lats, frame, shapes, bool(record["centred"]), bool(record["thinned"]))
+        lats, frame = lengthened(record["lats"]), LongitudeSpan(*map(float, record["frame"]))
+        counts, chart = unpacked_counts(record["counts"]) if "counts" in record else (), record.get("chart")
+        if not isinstance(chart, Curvilinear | None):
+            raise InputError("its levels lie on a curvilinear grid, and its map does not")
+        return EquirectLevels(lats, frame, shapes, bool(record["centred"]), bool(record["thinned"]), counts, chart)
     boxes = record["regions"] if "regions" in record else [record["region"]] * (record["region"] is not None)
     regions = tuple(Region(*box) for box in boxes)
     if "nsides" in record:

@@ -1,5 +1,6 @@
 """The shape of a curvilinear grid: its nodes as unit vectors, continued a little past its edges and into its holes."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -46,11 +47,36 @@ class Mesh:
         return np.array_equal(self.placed, other.placed) and bool(apart.max() < slack)
 
     @cached_property
+    def window(self) -> tuple[float, float, float, float]:
+        """West, east, south and north in degrees, around the corners of all cells."""
+        around = self.nodes[PAD - 1 : 1 - PAD, PAD - 1 : 1 - PAD]
+        corners = around[1:, 1:] + around[1:, :-1] + around[:-1, 1:] + around[:-1, :-1]
+        sides = slice(1, None), slice(-1)
+        x, y, z = np.stack([corners[rows, columns][self.placed] for rows in sides for columns in sides]).T
+        lats, phi = np.degrees(np.arctan2(z, np.hypot(x, y))), np.arctan2(y, x)
+        # A cell at a pole spans about half a turn or more, or a quarter if a corner of it is the pole.
+        spans = np.ptp((phi - phi[:, :1] + math.pi) % (2 * math.pi), axis=1)
+        polar = lats[spans > 1.5, 0]
+        south, north = -90 if (polar < -45).any() else lats.min(), 90 if (polar > 45).any() else lats.max()
+        west, width = longitude_span(phi.ravel())
+        if self.period or 2 * math.pi * (1 - width) <= spans.max():
+            west, width = 0, 1
+        west -= west + width > 1 or west >= 0.5
+        return 360 * west, 360 * (west + width), float(south), float(north)
+
+    @cached_property
     def areas(self) -> np.ndarray:
         """In steradians."""
         around = self.nodes[PAD - 1 : 1 - PAD, PAD - 1 : 1 - PAD]
         down, across = around[2:, 1:-1] - around[:-2, 1:-1], around[1:-1, 2:] - around[1:-1, :-2]
         return np.linalg.norm(np.cross(down, across), axis=-1) / 4
+
+
+def longitude_span(phi: np.ndarray) -> tuple[float, float]:
+    """Return the start and the length, in turns, of the shortest arc that holds all the longitudes."""
+    turns = np.unique(phi / (2 * math.pi) % 1)
+    gaps = np.diff(turns, append=turns[0] + 1)
+    return float(turns[(gaps.argmax() + 1) % len(turns)]), float(1 - gaps.max())
 
 
 def _steps(vectors: np.ndarray, axis: int) -> np.ndarray:

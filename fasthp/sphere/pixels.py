@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fasthp.sphere.grids import SLACK, Healpix, LatLon, even_bits, healpix_rings
+from fasthp.sphere.chart import chart_of
+from fasthp.sphere.grids import SLACK, Curvilinear, Gridded, Healpix, Reduced, even_bits, healpix_rings
 
 
 def ang2pix(nside: int, theta: Tensor, phi: Tensor, *, nest: bool) -> Tensor:
@@ -87,16 +88,22 @@ def _spread_bits(value: Tensor) -> Tensor:
     return value
 
 
-def containing(grid: Healpix | LatLon, theta: Tensor, phi: Tensor) -> Tensor:
+def containing(grid: Gridded, theta: Tensor, phi: Tensor) -> Tensor:
     """Return the pixels that hold finite float64 directions, in storage order, and -1 outside the grid."""
     if isinstance(grid, Healpix):
         return ang2pix(grid.nside, theta, phi, nest=grid.stored_nest)
+    if isinstance(grid, Curvilinear):
+        return chart_of(grid, theta.device).locate(unit_vectors(theta, phi).reshape(-1, 3).T).pixels.view(theta.shape)
     edges = torch.from_numpy(grid.row_edges).to(theta.device)
     row = torch.searchsorted(edges[1:-1], theta.contiguous())
     # The slack keeps a point on the outer edge inside, whichever way it was rounded.
-    cells = torch.remainder((torch.rad2deg(phi) - grid.west) / grid.step + 0.5 + SLACK, 360 / grid.step) - SLACK
-    margin = SLACK * float(edges[1] - edges[0])
+    margin = SLACK * float(grid.row_edges[1] - grid.row_edges[0])
     inside = (theta.clamp(0, math.pi) - theta.clamp(edges[0], edges[-1])).abs() <= margin
+    if isinstance(grid, Reduced):
+        starts = torch.from_numpy(grid.starts).to(theta.device)
+        count = starts.diff()[row]
+        return torch.where(inside, starts[row] + (phi / (2 * math.pi) * count + 0.5).floor().long() % count, -1)
+    cells = torch.remainder((torch.rad2deg(phi) - grid.west) / grid.step + 0.5 + SLACK, 360 / grid.step) - SLACK
     inside &= cells <= grid.count + SLACK
     return torch.where(inside, row * grid.count + cells.long().clamp(0, grid.count - 1), -1)
 
@@ -105,3 +112,10 @@ def unit_vectors(theta: Tensor, phi: Tensor) -> Tensor:
     """Return [..., 3]."""
     across = theta.sin()
     return torch.stack([across * phi.cos(), across * phi.sin(), theta.cos()], -1)
+
+
+def angles_of(vectors: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the colatitudes and longitudes of `vectors` [3, ...]."""
+    x, y, z = vectors
+    x = x.where((x != 0) | (y != 0), 1e-30)  # a pole has no slope in longitude
+    return torch.atan2(torch.hypot(x, y), z), torch.atan2(y, x)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from fasthp.errors import require_choice, require_integer
-from fasthp.sphere.grids import MAX_NODES, MAX_RINGS, MAX_SIDE, Curvilinear, LatLon, Reduced, gaussian_rings
+from fasthp.sphere.gaussian import MAX_RINGS, gaussian_rings, is_gaussian
+from fasthp.sphere.grids import MAX_NODES, MAX_SIDE, Curvilinear, LatLon, Reduced
 
 MAX_LENGTH = 1_000_000
 MOST_DIFFERENCES = 6  # along one axis
@@ -33,7 +34,7 @@ def shortened(values: Sequence[float]) -> Any:
 
 def shortened_rings(lats: tuple[float, ...]) -> Any:
     """As `shortened`, with Gaussian latitudes as their count."""
-    return {"gaussian": len(lats)} if lats == gaussian_rings(len(lats))[0] else shortened(lats)
+    return {"gaussian": len(lats)} if is_gaussian(lats, 0) else shortened(lats)
 
 
 def lengthened(values: Any) -> tuple[float, ...]:
