@@ -13,16 +13,18 @@ import torch
 from fasthp.errors import InputError
 from fasthp.evaluation.neighbours import BLOCK
 from fasthp.evaluation.neighbours import neighbour_mean as neighbour_mean
-from fasthp.sphere.grids import Grid, Healpix, LatLon
-from fasthp.sphere.pixels import containing
+from fasthp.sphere.chart import chart_of
+from fasthp.sphere.grids import Curvilinear, Grid, Gridded, Healpix, LatLon, Reduced, Scattered
+from fasthp.sphere.pixels import containing, unit_vectors
 
 Interpolator = Callable[[np.ndarray], np.ndarray]  # from pixels of the target grid to values
+Surface = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from colatitudes and longitudes
 _REACH = 16  # pixels, past which a value has next to no effect on an interpolant
 
 
-def bilinear(grid: Healpix | LatLon, values: np.ndarray, target_grid: Grid) -> np.ndarray:
+def bilinear(grid: Gridded, values: np.ndarray, target_grid: Grid) -> np.ndarray:
     """Interpolate between the four pixels around each target, as `healpy.get_interp_val` does on HEALPix."""
-    if isinstance(grid, LatLon):
+    if not isinstance(grid, Healpix):
         return _regrid(grid, values, target_grid, lambda column: _spline(grid, column, target_grid, 1))
     import healpy
 
@@ -32,17 +34,17 @@ def bilinear(grid: Healpix | LatLon, values: np.ndarray, target_grid: Grid) -> n
     return _regrid(grid, values, target_grid, interpolant)
 
 
-def cubic(grid: LatLon, values: np.ndarray, target_grid: Grid) -> np.ndarray:
+def cubic(grid: Gridded, values: np.ndarray, target_grid: Grid) -> np.ndarray:
     """Interpolate by a bicubic spline, which on a global grid goes round in longitude and across the poles."""
-    if not isinstance(grid, LatLon):
-        raise InputError(f"a cubic spline needs a latitude-longitude grid, not one of {grid}")
+    if isinstance(grid, Healpix | Scattered):
+        raise InputError(f"a cubic spline needs a latitude-longitude grid or another with rows, not one of {grid}")
     return _regrid(grid, values, target_grid, lambda column: _spline(grid, column, target_grid, 3))
 
 
 def harmonic(grid: Healpix, values: np.ndarray, target_grid: Healpix, *, lmax: int | None = None) -> np.ndarray:
     """Interpolate by spherical harmonics up to `lmax`, by default healpy's 3 Nside - 1.
 
-    RingPixels are means on both grids. On a map with much power at its pixel scale, 3.25 Nside is up to a fifth better.
+    Pixels are means on both grids. On a map with much power at its pixel scale, 3.25 Nside is up to a fifth better.
     """
     if not (isinstance(grid, Healpix) and isinstance(target_grid, Healpix)):
         raise InputError(f"harmonic interpolation goes from HEALPix to HEALPix, not from {grid} to {target_grid}")
@@ -81,7 +83,7 @@ def linear_in_time(times: np.ndarray, values: np.ndarray, new_times: np.ndarray)
 
 
 def _regrid(
-    grid: Healpix | LatLon, values: np.ndarray, target: Grid, interpolant: Callable[[np.ndarray], Interpolator]
+    grid: Gridded, values: np.ndarray, target: Grid, interpolant: Callable[[np.ndarray], Interpolator]
 ) -> np.ndarray:
     """Give `interpolant` each column with no gaps and a size of about 1, and blank the gaps again in its answer."""
     if np.shape(values)[-1] != grid.size:
@@ -104,7 +106,41 @@ def _regrid(
     return result.reshape(*np.shape(values)[:-1], target.size)
 
 
-def _spline(grid: LatLon, values: np.ndarray, target: Grid, degree: int) -> Interpolator:
+def _spline(grid: LatLon | Reduced | Curvilinear, values: np.ndarray, target: Grid, degree: int) -> Interpolator:
+    if isinstance(grid, Curvilinear):
+        chart, surface = chart_of(grid, torch.device("cpu")), _on_lattice(grid.lattice, values, degree)
+
+        def evaluate(pixels: np.ndarray) -> np.ndarray:
+            vectors = unit_vectors(*map(torch.from_numpy, target.centres(pixels))).T
+            return surface(*(angle.numpy() for angle in chart.on_lattice(chart.locate(vectors).indices)))
+
+        return evaluate
+    surface = _on_rings(grid, values, degree) if isinstance(grid, Reduced) else _on_lattice(grid, values, degree)
+    return lambda pixels: surface(*target.centres(pixels))
+
+
+def _on_rings(grid: Reduced, values: np.ndarray, degree: int) -> Surface:
+    """Along each of the nearest rings, and then by a polynomial through those, as forecast models do."""
+    from scipy.ndimage import map_coordinates
+
+    rings, width = np.split(values, grid.starts[1:-1]), min(degree + 1, len(grid.lats))
+
+    def evaluate(theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
+        first = (np.searchsorted(grid.theta, theta) - width // 2).clip(0, len(rings) - width)
+        theta, result = theta.clip(grid.theta[0], grid.theta[-1]), np.zeros(len(theta))
+        for start in np.unique(first):
+            here, used = np.flatnonzero(first == start), range(start, start + width)
+            for ring in used:
+                others = grid.theta[[other for other in used if other != ring], None]
+                weights = ((theta[here] - others) / (grid.theta[ring] - others)).prod(0)
+                cells = phi[here] / (2 * math.pi) % 1 * len(rings[ring])
+                result[here] += weights * map_coordinates(rings[ring], [cells], order=degree, mode="grid-wrap")
+        return result
+
+    return evaluate
+
+
+def _on_lattice(grid: LatLon, values: np.ndarray, degree: int) -> Surface:
     from scipy.interpolate import RectBivariateSpline
 
     theta, rows, columns = grid.theta, values.reshape(grid.shape), np.arange(grid.count)
@@ -115,8 +151,7 @@ def _spline(grid: LatLon, values: np.ndarray, target: Grid, degree: int) -> Inte
         rows = rows[:, columns % grid.period]
     spline = RectBivariateSpline(theta, columns, rows, kx=min(degree, len(theta) - 1), ky=min(degree, len(columns) - 1))
 
-    def evaluate(pixels: np.ndarray) -> np.ndarray:
-        at_theta, at_phi = target.centres(pixels)
+    def evaluate(at_theta: np.ndarray, at_phi: np.ndarray) -> np.ndarray:
         east_of_middle = (np.degrees(at_phi) - grid.west - middle * grid.step + 180) % 360 - 180
         return spline.ev(at_theta, middle + east_of_middle / grid.step)
 

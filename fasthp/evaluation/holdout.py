@@ -12,7 +12,7 @@ from torch import Tensor
 from fasthp.evaluation.neighbours import mean_around, mean_of_nearest
 from fasthp.io.source import Source, read_whole, tile_pixels
 from fasthp.models.model import Normalisation
-from fasthp.sphere.grids import TILE, Healpix, LatLon, Scattered
+from fasthp.sphere.grids import TILE, Gridded, Scattered
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def neighbour_mean_errors(source: Source, holdout: Holdout, normalisation: Norma
 
 
 def _errors_on_grid(
-    source: Source, grid: Healpix | LatLon, holdout: Holdout, normalisation: Normalisation, threads: int
+    source: Source, grid: Gridded, holdout: Holdout, normalisation: Normalisation, threads: int
 ) -> np.ndarray:
     blocks = source.blocks()
     starts = TILE * np.array([start for start, _ in blocks])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fasthp.io.source import BLOCK_TILES
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Scattered
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, Gridded, Healpix, Reduced, Scattered
 from fasthp.sphere.pixels import unit_vectors
 
 BLOCK = BLOCK_TILES * TILE
@@ -34,7 +34,7 @@ def neighbour_mean(grid: Grid, values: np.ndarray, *, depth: int | None = None) 
     return filled
 
 
-def mean_around(grid: Healpix | LatLon, pixels: np.ndarray, known: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def mean_around(grid: Gridded, pixels: np.ndarray, known: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """Return the mean [..., n] of the neighbours of `pixels` [n], or NaN where none is known.
 
     `known` gives the values [..., 8, n] of pixels [8, n], or NaN.
@@ -56,12 +56,19 @@ def mean_of_nearest(grid: Scattered, values: np.ndarray, points: np.ndarray) -> 
     return _weighted_mean(values[known[nearest.T]], distances.T.clip(1e-12) ** -2)
 
 
-def neighbours(grid: Healpix | LatLon, pixels: np.ndarray) -> np.ndarray:
+def neighbours(grid: Gridded, pixels: np.ndarray) -> np.ndarray:
     """Return the pixels [8, n] around `pixels` [n], and -1 where there is none."""
     if isinstance(grid, Healpix):
         import healpy
 
         return healpy.get_all_neighbours(grid.nside, pixels, nest=grid.stored_nest)
+    if isinstance(grid, Reduced):
+        ring, counts = grid.rings_of(pixels), np.diff(grid.starts)
+        rows = (ring + _ROW_STEPS).clip(0, len(counts) - 1)
+        columns = np.rint((pixels - grid.starts[ring]) / counts[ring] * counts[rows]).astype(int) + _COLUMN_STEPS
+        return np.where(rows == ring + _ROW_STEPS, grid.starts[rows] + columns % counts[rows], -1)
+    if isinstance(grid, Curvilinear):
+        grid = grid.lattice
     rows, columns = pixels // grid.count + _ROW_STEPS, pixels % grid.count + _COLUMN_STEPS
     if grid.period:
         columns %= grid.period
@@ -76,7 +83,7 @@ def _weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return (np.nan_to_num(values) * (weights / weights.sum(-2, keepdims=True))).sum(-2)
 
 
-def _fill_inwards(grid: Healpix | LatLon, values: np.ndarray, rim: np.ndarray, depth: int) -> None:
+def _fill_inwards(grid: Gridded, values: np.ndarray, rim: np.ndarray, depth: int) -> None:
     for _ in range(depth):
         pieces = np.split(rim, range(BLOCK, len(rim), BLOCK))
         means = np.concatenate([mean_around(grid, piece, values.take) for piece in pieces])

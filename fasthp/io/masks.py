@@ -14,7 +14,7 @@ from fasthp.io.files import naming
 from fasthp.io.ordering import pieces
 from fasthp.io.source import BLOCK_TILES, Cards, MapInfo, Series, Source, tile_pixels
 from fasthp.io.times import convert_times, find_steps
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Scattered, same_pixels
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, Gridded, Healpix, LatLon, Scattered, same_pixels
 
 _FRAMES = {
     "Galactic": ("G", "GAL", "GALACTIC"),
@@ -99,13 +99,17 @@ def _resample(mask: Source, grid: Grid) -> np.ndarray:
         return np.logical_and.reduce(kept.reshape(min(grid.size, theirs.size), -1), axis=1)
     # One more entry on each side stands for "outside", which is pixel -1.
     or_outside = np.append(kept, False)
-    resampled = np.concatenate([*(or_outside[_containing(grid, p, theirs)] for p in _runs(grid.size)), [False]])
-    if not isinstance(grid, Scattered):
-        for pixels in _runs(theirs.size):
-            resampled[_containing(theirs, pixels[~kept[pixels]], grid)] = False
-    if isinstance(grid, LatLon) and grid.period:
-        rows = resampled[:-1].reshape(grid.shape)
-        rows[:, grid.period :] = rows[:, np.arange(grid.period, grid.count) % grid.period]
+    resampled = np.concatenate([*(or_outside[pixels_under(grid, p, theirs)] for p in _runs(grid.size)), [False]])
+    if isinstance(grid, Scattered):
+        return resampled[:-1]
+    rejected = ~kept & theirs.mesh.placed.ravel() if isinstance(theirs, Curvilinear) else ~kept
+    for pixels in _runs(theirs.size):
+        resampled[pixels_under(theirs, pixels[rejected[pixels]], grid)] = False
+    lattice = grid.lattice if isinstance(grid, Curvilinear) else grid
+    if isinstance(lattice, LatLon) and lattice.period:  # columns that repeat others share their fate
+        rows, period = resampled[:-1].reshape(lattice.shape), lattice.period
+        for column in range(period, lattice.count):
+            rows[:, column % period :: period] = rows[:, column % period :: period].all(1, keepdims=True)
     return resampled[:-1]
 
 
@@ -114,7 +118,7 @@ def _runs(npix: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + step, npix)) for start in range(0, npix, step))
 
 
-def _containing(grid: Grid, pixels: np.ndarray, other: Healpix | LatLon) -> np.ndarray:
+def pixels_under(grid: Grid, pixels: np.ndarray, other: Gridded) -> np.ndarray:
     """Return the pixels of `other` that hold the centres of `pixels` of `grid`, and -1 outside it."""
     if isinstance(other, Healpix):
         import healpy

@@ -1,4 +1,4 @@
-"""Pictures of maps: HEALPix in Mollweide's projection, latitudes and longitudes on their own axes.
+"""Pictures of maps: HEALPix in Mollweide's projection, other grids on axes of latitude and longitude.
 
 East is to the left for the sky, as it is seen, and to the right for the Earth.
 """
@@ -18,10 +18,12 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Ellipse
 
 from fasthp.io.files import atomic_output
+from fasthp.io.masks import pixels_under
 from fasthp.io.ordering import blocks_with_progress
 from fasthp.io.source import MapInfo, Source
+from fasthp.io.targets import bounding_window
 from fasthp.io.times import format_time
-from fasthp.sphere.grids import TILE, Healpix, LatLon
+from fasthp.sphere.grids import TILE, Curvilinear, Healpix, LatLon, Reduced, Scattered
 
 MISSING_GREY = "0.6"
 _PANEL_INCHES = (6.0, 4.1)
@@ -37,23 +39,33 @@ Panel = tuple[str, str, np.ndarray]  # title, unit, and the values at the dots
 def write_png(source: Source, path: Path, *, progress: bool) -> None:
     """Draw one panel for each column, and for a series, at a few steps from the first to the last."""
     info = source.info
-    count = max(1, min(info.steps, _STEPS_SHOWN, _MOST_PANELS // len(info.columns)))
+    columns = _shown_columns(info)
+    count = max(1, min(info.steps, _STEPS_SHOWN, _MOST_PANELS // len(columns)))
     steps = np.linspace(0, info.steps - 1, count).round().astype(int).tolist()
-    sheet = _Sheet(len(info.columns) * count, info, count if count > 1 and len(info.columns) > 1 else None)
-    images = [sheet.sample(source.at(step), progress) for step in steps]
+    sheet = _Sheet(len(columns) * count, info, count if count > 1 and len(columns) > 1 else None)
+    images = [sheet.sample(source.at(step), columns, progress) for step in steps]
     when = [f", {format_time(info.times.values[step], info.times)}" if info.times else "" for step in steps]
     panels = [
-        (column.name + time, column.unit, image[place])
-        for place, column in enumerate(info.columns)
+        (info.labels[column] + time, info.columns[column].unit, image[place])
+        for place, column in enumerate(columns)
         for time, image in zip(when, images, strict=True)
     ]
     sheet.draw(panels, path)
 
 
+def _shown_columns(info: MapInfo) -> list[int]:
+    """Where there are too many for one picture, each variable shows a few, from its first level to its last."""
+    if len(info.columns) <= _MOST_PANELS:
+        return list(range(len(info.columns)))
+    each = max(_MOST_PANELS // len(info.variables), 1)
+    places = (np.linspace(own[0], own[-1], min(each, len(own))).round() for _, own, _ in info.variables)
+    return np.concatenate(list(places)).astype(int).tolist()
+
+
 def write_panels(panels: Sequence[tuple[str, Source]], path: str | Path) -> None:
     """Draw the first column of each map under its title, and write the picture atomically."""
     sheet = _Sheet(len(panels), panels[0][1].info)
-    drawn = [(title, source.info.columns[0].unit, sheet.sample(source, False)[0]) for title, source in panels]
+    drawn = [(title, source.info.columns[0].unit, sheet.sample(source, [0], False)[0]) for title, source in panels]
     with atomic_output(path) as temporary:
         sheet.draw(drawn, temporary)
 
@@ -86,12 +98,14 @@ class _Mollweide:
 
 
 class _Rectangle:
-    def __init__(self, width: int, sky: bool, grid: LatLon) -> None:
-        west, (north, south) = grid.west - grid.step / 2, 90 - np.degrees(grid.row_edges[[0, -1]])
-        self._extent, self._sky = (west, west + grid.step * grid.count, south, north), sky
-        theta = np.radians(90 - north + (np.arange(width // 2) + 0.5) * (north - south) / (width // 2))
-        columns = ((np.arange(width) + 0.5) * grid.count / width).astype(int)
-        self._pixels = np.searchsorted(grid.row_edges[1:-1], theta)[:, None] * grid.count + columns
+    def __init__(self, width: int, sky: bool, grid: LatLon | Reduced | Curvilinear) -> None:
+        self._extent, self._sky = bounding_window(grid), sky
+        dots = LatLon.cell_centred(width // 2, width, self._extent)
+        if isinstance(grid, LatLon):  # it may go round more than once
+            columns = ((np.arange(width) + 0.5) * grid.count / width).astype(int)
+            self._pixels = np.searchsorted(grid.row_edges[1:-1], dots.theta)[:, None] * grid.count + columns
+        else:
+            self._pixels = pixels_under(dots, np.arange(dots.size), grid).reshape(dots.shape)
 
     def pixels(self, info: MapInfo) -> np.ndarray:
         return self._pixels.ravel()
@@ -109,21 +123,21 @@ class _Sheet:
         self._across = across or (panels if panels <= 3 else math.ceil(math.sqrt(panels)))
         self._down = math.ceil(panels / self._across)
         self._dpi = min(_MOST_DPI, _MOST_PICTURE_WIDTH / (self._across * _PANEL_INCHES[0]))
-        width, sky = 2 * round(self._dpi * _PANEL_INCHES[0] / 2), shows_sky(info)
-        self._view = _Rectangle(width, sky, info.grid) if isinstance(info.grid, LatLon) else _Mollweide(width, sky)
+        width, sky, grid = 2 * round(self._dpi * _PANEL_INCHES[0] / 2), shows_sky(info), info.grid
+        self._view = _Mollweide(width, sky) if isinstance(grid, Healpix | Scattered) else _Rectangle(width, sky, grid)
 
-    def sample(self, source: Source, progress: bool) -> np.ndarray:
+    def sample(self, source: Source, columns: list[int], progress: bool) -> np.ndarray:
         """Return the values [columns, dots] of the pixels under the dots, reading only blocks that have any."""
         pixels = self._view.pixels(source.info)
         dots = np.argsort(pixels)
         dots = dots[np.isin(pixels[dots] // TILE, source.tiles)]
         places = np.searchsorted(source.tiles, pixels[dots] // TILE)
-        values = np.full((len(source.info.columns), len(pixels)), np.nan)
+        values = np.full((len(columns), len(pixels)), np.nan)
         for start, stop in blocks_with_progress(source, "drawing", shown=progress):
             first, last = np.searchsorted(places, (start, stop))
             if first < last:
                 here = dots[first:last]
-                values[:, here] = source.read(start, stop)[:, places[first:last] - start, pixels[here] % TILE]
+                values[:, here] = source.read(start, stop)[columns][:, places[first:last] - start, pixels[here] % TILE]
         return values
 
     def draw(self, panels: Sequence[Panel], path: Path) -> None:

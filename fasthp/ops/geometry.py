@@ -129,7 +129,7 @@ def select(points: Points, chosen: Tensor) -> Directions:
 
 
 class _Tables(NamedTuple):
-    """With an entry for each ring, or off a grid of rings for each pixel. Those that a grid has no use for are empty."""
+    """With an entry for each ring, or off a grid of rings for each pixel. Those of no use to a grid are empty."""
 
     theta: Tensor
     phi: Tensor  # of each column or pixel; where rings differ in length, half of each one's step

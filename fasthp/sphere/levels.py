@@ -16,6 +16,7 @@ from fasthp.sphere.grids import (
     TURN,
     Curvilinear,
     Grid,
+    Gridded,
     Healpix,
     LatLon,
     Reduced,
@@ -203,6 +204,18 @@ def matches(levels: Levels, grid: Grid) -> bool:
     if isinstance(levels, HealpixLevels):
         return isinstance(grid, Healpix) and levels.nsides[-1] == grid.nside
     return isinstance(grid, LatLon | Reduced | Curvilinear) and levels.only(FINEST) == EquirectLevels.matching(grid)
+
+
+def pixel_rings(levels: Levels, grid: Gridded) -> tuple[np.ndarray, np.ndarray]:
+    """Return a map's rings as the levels see them: their edges' colatitudes, and their pixels in a whole turn."""
+    if isinstance(grid, Curvilinear) and levels.chart:
+        grid = grid.lattice
+    if isinstance(grid, LatLon):
+        return grid.row_edges, np.full(len(grid.lats), levels.frame.span / grid.step)
+    if isinstance(grid, Reduced):
+        return grid.row_edges, np.diff(grid.starts)
+    rings = healpix_rings(min(max(round(math.sqrt(math.pi / 3) / grid.spacing), 1), MAX_NSIDE))
+    return np.concatenate([[0], (rings.theta[1:] + rings.theta[:-1]) / 2, [math.pi]]), rings.count
 
 
 def check_growth(growth: object) -> None:
