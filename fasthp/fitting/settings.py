@@ -9,6 +9,7 @@ import numpy as np
 
 from fasthp.errors import InputError, parse_size, require_choice, require_integer, require_positive
 from fasthp.io.source import Source
+from fasthp.io.targets import bounding_window
 from fasthp.models import PRECISIONS
 from fasthp.sphere.grids import (
     MAX_NSIDE,
@@ -207,7 +208,10 @@ def output_grid(grid: Scattered, levels: Levels | None) -> Healpix | LatLon:
     levels = levels or EquirectLevels.whole_sphere(POINTS_ROWS)
     if isinstance(levels, HealpixLevels):
         return Healpix(levels.nsides[-1], nest=False)
-    return _box(grid) or LatLon.cell_centred(levels.shapes[-1][0] - 1, levels.shapes[-1][1])
+    if not (box := _box(grid)):
+        return LatLon.cell_centred(levels.shapes[-1][0] - 1, levels.shapes[-1][1])
+    finer = max(EquirectLevels.matching(box).spacing / levels.spacing, 1)
+    return LatLon.cell_centred(round(finer * len(box.lats)), round(finer * box.count), bounding_window(box))
 
 
 def _point_cells(grid: Scattered) -> int:
@@ -234,7 +238,7 @@ def find_regions(source: Source) -> tuple[Region, ...]:
         beyond = grid.phi[[0, -1]] + np.radians([-1, 1]) * grid.step
         return (_region(BOX_NSIDE, grid.row_edges, np.append(grid.phi, beyond)),)
     if isinstance(grid, Curvilinear):
-        west, east, south, north = np.radians(grid.mesh.window)
+        west, east, south, north = np.radians(bounding_window(grid))
         box = _region(BOX_NSIDE, math.pi / 2 - np.array([north, south]), np.linspace(west, east, 360))
         return (box,) if east - west < 6 else ()
     if not (isinstance(grid, Healpix) and source.info.partial and grid.stored_nest):

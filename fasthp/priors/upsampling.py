@@ -126,7 +126,7 @@ class Subdivision:
         """Both have one grid. A fine cell that lies in no coarse one gets a parent of its own."""
         self._smoother, coarse_cells = Smoother(fine.rings[0], device, tick), coarse.rings[0].cells
         self._coarse, self._fine = pyramid_of(coarse, device), pyramid_of(fine, device)
-        self._parents = torch.cat([_parents(coarse, *centres) for centres in self._centres()])
+        self._parents = torch.cat([_parents(coarse, *self._coarse.in_frame(centres)) for centres in self._centres()])
         orphans = (self._parents < 0).nonzero()[:, 0]
         self._parents[orphans] = coarse_cells + torch.arange(len(orphans), device=device, dtype=torch.int32)
         self._children = torch.bincount(self._parents, minlength=coarse_cells).clamp_(min=1).float()
@@ -194,7 +194,7 @@ class Subdivision:
 
 
 def _parents(coarse: Levels, theta: Tensor, phi: Tensor) -> Tensor:
-    """Return the cells (int32) that hold the directions, or -1 where there is none."""
+    """Return the cells (int32) that hold directions in the levels' frame, or -1 where there is none."""
     rings = coarse.rings[0]
     if isinstance(coarse, HealpixLevels):
         pixels = ang2pix(coarse.nsides[0], theta, phi, nest=False)
@@ -212,5 +212,6 @@ def _parents(coarse: Levels, theta: Tensor, phi: Tensor) -> Tensor:
 def _nearest(coarse: EquirectLevels, theta: Tensor, phi: Tensor) -> tuple[Tensor, Tensor]:
     rows = torch.tensor(coarse.rings[0].theta, device=theta.device)
     inside = theta.clamp(math.radians(90 - coarse.lats[0]), math.radians(90 - coarse.lats[-1]))
-    turns = pyramid_of(coarse, theta.device).turned(phi) / (2 * math.pi)
-    return torch.searchsorted((rows[1:] + rows[:-1]) / 2, inside), (turns * coarse.shapes[0][1]).round().long()
+    ring = torch.searchsorted((rows[1:] + rows[:-1]) / 2, inside)
+    counts = torch.tensor(coarse.rings[0].count, device=theta.device)
+    return ring, (phi / (2 * math.pi) * counts[ring]).round().long()
