@@ -28,6 +28,7 @@ from fasthp.fitting.methods import (
     chosen_levels,
     fill_cells,
     network_sizes,
+    pixels_a_batch,
     smoothing_bytes,
 )
 from fasthp.fitting.observers import Monitor
@@ -46,8 +47,8 @@ from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import Bands, runs_of_cells
 from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import first_guess
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, Scattered, healpix_rings
-from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, Healpix, Scattered
+from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels, pixel_rings
 
 EPOCHS = 12
 SMALL_MAP = 1 << 20  # pixels: such a map gets twice the passes, which cost little and let its network adapt
@@ -111,6 +112,8 @@ class DecoderMethod(TrainingMethod[Decoder]):
         assert not isinstance(grid, Scattered)
         if pixels_a_cell(shape.levels, grid) > MOST_TAUGHT_PIXELS_A_CELL:
             return None
+        if isinstance(grid, Curvilinear) and not shape.levels.chart:  # its rows are no rings, for a pass to move
+            return None
         regions = shape.levels.regions if isinstance(shape.levels, HealpixLevels) else ()
         level = HealpixLevels((grid.nside,), regions) if isinstance(grid, Healpix) else EquirectLevels.matching(grid)
         return ExactMethod(
@@ -120,7 +123,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
     def recipe(self, pixels: int) -> Recipe:
         grid = Adam(GRID_RATE * DESCENT / LOSS_SCALE, 0.0, 0.9, DESCENT)
         network = Adam(self.settings.lr or NETWORK_RATE, 0.9, 0.99)
-        batch_size = self.batch_size(pixels, self.largest_batch(1 << 17))
+        batch_size = self.batch_size(pixels, pixels_a_batch(self.largest_batch(1 << 17), self.architecture.outputs))
         epochs = EPOCHS * (2 if self.grid.size < SMALL_MAP else 1)
         return Recipe(TILE, batch_size, grid, network, loss_scale=LOSS_SCALE, epochs=epochs)
 
@@ -144,7 +147,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
     def prepare(self, fit: MapFit[Decoder], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model, own, teacher = fit.model, self._own_grid, None
         if own is not None:
-            exact = MapFit(own.architecture.build(self.device), fit.survey, fit.bounds)
+            exact = MapFit(own.architecture.build(self.device), fit.survey, fit.bounds, step=fit.step)
             own.place(exact, data, monitor)
             own.smooth(exact, data, priors, monitor)
             teacher = Spline(own.architecture.level, exact.model.tensors()["grid"])
@@ -263,12 +266,8 @@ class DecoderStep(FusedStep):
 
 def _samples_a_cell(level: Levels, grid: Grid) -> np.ndarray:
     """Return, for each ring of the level, a quarter of the samples of a pass that read one of its cells."""
-    if isinstance(grid, LatLon):
-        edges, counts = grid.row_edges, np.full(len(grid.lats), level.frame.span / grid.step)
-    else:
-        assert isinstance(grid, Healpix)
-        pixels = healpix_rings(grid.nside)
-        edges, counts = np.concatenate([[0], (pixels.theta[1:] + pixels.theta[:-1]) / 2, [math.pi]]), pixels.count
+    assert not isinstance(grid, Scattered)
+    edges, counts = pixel_rings(level, grid)
     rings = level.rings[0]
     north_of = np.interp([0, *rings.theta, math.pi], edges, [0, *np.cumsum(counts)])
     samples = (north_of[2:] - north_of[:-2]) / (2 * rings.count)

@@ -81,7 +81,7 @@ class ExactMethod(Method[Interpolant]):
             return
         monitor.advance(note="solving for the finer grid")
         table, means = model.grids["detail"].table, pixels_are_means(self.grid, self.settings)
-        if not means and isinstance(coarse, HealpixLevels):
+        if not means and (isinstance(coarse, HealpixLevels) or coarse.counts):
             spline, size = Spline(coarse, model.grids["grid"].table), model.batch_size
             for out, cells in zip(table.split(size), spline.cells(fine.rings[0], size), strict=True):
                 out.copy_(spline.at(cells).T[: len(out)])

@@ -50,7 +50,8 @@ class Tiles(NamedTuple):
 
     def pieces(self, pixels: int | None = None) -> Iterator["Tiles"]:
         """Yield views of so many pixels, by default a number that suits the device."""
-        count = (pixels or backend_for(self.ids.device).batch_size // len(self.values)) // self.values.shape[2]
+        pixels = pixels or backend_for(self.ids.device).batch_size // len(self.values)
+        count = max(pixels // self.values.shape[2], 1)
         return (self.part(start, start + count) for start in range(0, len(self.ids), count))
 
     def batches(self, size: int) -> Iterator[Batch]:

@@ -29,6 +29,7 @@ from fasthp.sphere.levels import FINEST, EquirectLevels, Levels, keep_finest, on
 
 STEPS_A_PASS = 48  # at least, so that the network of a small map has steps to learn in
 SMALLEST_BATCH = 256
+FEW_OUTPUTS = 4  # with more, a batch has fewer pixels
 SMALL_GROWTH = 6  # under a size limit, so that the coarser levels take little of it
 FLOAT = 4  # bytes
 SOLVER_VECTORS = 12  # of a grid's size, while a prior is solved for
@@ -57,6 +58,7 @@ class MapFit(Generic[Built]):
     finished: list[str] = field(default_factory=list)  # stages
     seconds: float = 0.0  # in those
     aids: Any = None  # what its method needs beside the model, until that is finished
+    step: int = 0  # of a series
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,10 @@ class Method(ABC, Generic[Built]):
     @abstractmethod
     def working_bytes(self, pixels: int) -> int:
         """Return the most that any of its stages holds on the device, the model included and the map not."""
+
+    def lines(self) -> list[str]:
+        """Return what the summary says of its work."""
+        return []
 
     def normalisation(self, columns: Sequence[Statistics]) -> Normalisation:
         """In float32, taking a bright map's mean from its faint pixels would erase them."""
@@ -176,6 +182,11 @@ class LearnedMethod(PyramidMethod):
         return Recipe(1, batch_size, adam, adam, loss_scale=64.0, stalls=3)
 
 
+def pixels_a_batch(most: int, outputs: int) -> int:
+    """Return `most`, or with many outputs a smaller power of two, which keeps the number of values in bounds."""
+    return max(most >> ((outputs - 1) // FEW_OUTPUTS).bit_length(), min(most, TILE))
+
+
 def pyramid_designs(source: Source, settings: Settings, budget: int | None, finest: Levels, **shape: Any) -> Designs:
     """`shape` holds what the method itself sets of the architecture."""
     shape |= network_sizes(source, settings, budget)
@@ -245,7 +256,7 @@ class LevelFit:
         return 1.0 if self._dtype.is_floating_point else FIXED_POINT_UNIT
 
     def _batches(self, tiles: Tiles) -> Iterator[Batch]:
-        for batch in tiles.batches(self._model.backend.batch_size):
+        for batch in tiles.batches(pixels_a_batch(self._model.backend.batch_size, self._model.outputs)):
             yield batch
             self._advance(batch.pixels.size)
 
