@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,17 @@ from torch import Tensor
 from fasthp.errors import require_choice
 from fasthp.kernels.operands import Directions
 from fasthp.ops.geometry import Pixels, Points, directions
-from fasthp.sphere.grids import Grid, Healpix, LatLon, Scattered, same_pixels
-from fasthp.sphere.pixels import containing, within_pixels
+from fasthp.sphere.chart import chart_of
+from fasthp.sphere.grids import Curvilinear, Grid, Healpix, LatLon, Reduced, Scattered, same_pixels
+from fasthp.sphere.pixels import angles_of, containing, unit_vectors, within_pixels
 
 Reader = Callable[[Points], Tensor]  # gives [columns, n], NaN where the field has no value
+SAME_AREA = 1e-6  # the share by which two grids' areas with values may differ, if they are to have one total
+
+
+class Means(NamedTuple):
+    values: Tensor  # [columns, n]
+    room: Tensor  # how far each can move either way, and stay within the range that the field has in its pixel
 
 
 def are_means(own: Grid, target: Grid, pixels: str | None) -> bool:
@@ -22,65 +30,99 @@ def are_means(own: Grid, target: Grid, pixels: str | None) -> bool:
         require_choice("pixels", pixels, ("points", "means"))
     if isinstance(target, Scattered) or same_pixels(own, target):
         return False
-    if pixels is not None:
-        return pixels == "means"
+    return is_coarser(target, own) if pixels is None else pixels == "means"
+
+
+def is_coarser(target: Grid, own: Grid) -> bool:
     if isinstance(own, LatLon) and isinstance(target, LatLon):  # by angles: a window's cells may lie nearer the equator
         return math.prod(_sides(target)) > 1.01 * math.prod(_sides(own))
-    return _mean_area(target) > 1.01 * _mean_area(own)
+    return target.mean_area > 1.01 * own.mean_area
 
 
-def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Tensor:
+def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Means:
     """Return the mean of the field over each pixel, or over the part of it that has values."""
     rows, columns = _subdivisions(own, pixels.grid)
     side = min(rows, max(batch_size // columns, 1))  # rows of parts that are read together
-    means = []
+    pieces = []
     for numbers in pixels.numbers().split(max(batch_size // (side * columns), 1)):
-        some, sums = pixels._replace(tiles=numbers, tile_size=1), []
+        some, sums, extremes = pixels._replace(tiles=numbers, tile_size=1), [], []
         for first in range(0, rows, side):
             parts, weights = _parts(own, some, range(first, min(first + side, rows)), rows, columns)
-            values = read(parts).double().unflatten(1, (len(numbers), -1))
-            sums.append(torch.stack([(values * weights).nansum(2), (values.isfinite() * weights).sum(2)]))
-        total, weight = torch.stack(sums).sum(0)
-        means.append(total / weight)
-    return torch.cat(means, 1)
+            values = read(parts).unflatten(1, (len(numbers), -1))
+            extremes += [values.amin(2), values.amax(2)]
+            sums.append(torch.stack([(values.double() * weights).nansum(2), (values.isfinite() * weights).sum(2)]))
+        (total, weight), (low, high) = torch.stack(sums).sum(0), torch.stack(extremes).aminmax(dim=0)
+        mean = total / weight
+        pieces.append(torch.stack([mean, torch.minimum(high - mean, mean - low).nan_to_num(0.0).clamp(min=0)]))
+    return Means(*torch.cat(pieces, 2))
+
+
+def integrals(values: Tensor, pixels: Pixels) -> Tensor:
+    """Return [2, columns]: the sums of area times value, and of the areas that have values. No place counts twice."""
+    grid, areas = pixels.grid, pixels.areas()
+    counted = pixels.within()
+    if isinstance(grid, LatLon) and grid.period:
+        counted &= pixels.numbers() % grid.count < grid.period
+    weights = (counted if areas is None else counted * areas).double() * grid.mean_area
+    return torch.stack([(values * weights).nansum(1), (values.isfinite() * weights).sum(1)])
+
+
+def shares_of_room(wanted: Tensor, found: Tensor, room: Tensor) -> Tensor:
+    """From the `integrals` of a field, of its means and of their room: how much of that each column's means must take.
+
+    Means of samples miss the integral a little. They do so where the field varies within a pixel, which is where they
+    have room: a pixel of one value, such as zero, has none. Where some pixels are only partly known, no total compares.
+    """
+    shares = (wanted[0] / wanted[1] - found[0] / found[1]) * found[1] / room[0]
+    return shares.nan_to_num(0.0).clamp(-1, 1).where((wanted[1] - found[1]).abs() <= SAME_AREA * wanted[1], 0.0)
 
 
 def solid_angles(grid: Grid, points: Points) -> Tensor | float:
     """Return the area of the grid's pixels at these points. Between rows it changes as smoothly as their totals do."""
-    if not isinstance(grid, LatLon):
-        return _mean_area(grid)
+    if isinstance(grid, Healpix | Scattered):
+        return grid.mean_area
+    if isinstance(grid, Curvilinear):
+        if isinstance(points, Pixels) and points.grid == grid and (areas := points.areas()) is not None:
+            return areas.double() * grid.mean_area
+        vectors = unit_vectors(*directions(points)).T
+        chart = chart_of(grid, vectors.device)
+        return chart.surface(chart.locate(vectors).indices)[1].clamp(min=1e-6 * grid.mean_area)
     theta = directions(points).theta.contiguous()
-    rows, areas = (torch.from_numpy(part).to(theta.device) for part in (grid.theta, grid.row_areas * _mean_area(grid)))
+    rows, areas = (torch.from_numpy(part).to(theta.device) for part in (grid.theta, grid.row_areas * grid.mean_area))
     north = torch.searchsorted(rows[1:-1], theta)
     return torch.lerp(areas[north], areas[north + 1], ((theta - rows[north]) / rows.diff()[north]).clamp(0, 1))
 
 
 def covers(target: Grid, own: Grid) -> bool:
     """Whether every pixel of `own` has its centre in a pixel of `target`."""
-    if not isinstance(target, LatLon):
-        return isinstance(target, Healpix)
-    if not isinstance(own, LatLon):
+    if isinstance(target, Scattered):
+        return False
+    if target.whole_sphere or isinstance(own, Healpix | Reduced | Scattered):
         return target.whole_sphere
-    rim = np.concatenate([np.arange(own.count), np.arange(0, own.size, own.count)])
-    return bool((containing(target, *map(torch.from_numpy, own.centres(rim))) >= 0).all())
+    if isinstance(own, Curvilinear) or isinstance(target, Curvilinear):  # either may bulge, or have a hole
+        pixels = np.flatnonzero(own.mesh.placed) if isinstance(own, Curvilinear) else np.arange(own.size)
+        tried = [pixels[:: len(pixels) // 256 + 1], pixels]  # most targets fail on a few
+    else:
+        tried = [np.concatenate([np.arange(own.count), np.arange(0, own.size, own.count)])]
+    return all(bool((containing(target, *map(torch.from_numpy, own.centres(some))) >= 0).all()) for some in tried)
 
 
-def _mean_area(grid: Grid) -> float:
-    if isinstance(grid, LatLon):
-        return math.radians(grid.step) * float(-np.diff(np.cos(grid.row_edges)).mean())
-    return 4 * math.pi / grid.size
+def are_nested(own: Grid, target: Grid) -> bool:
+    """Whether each HEALPix pixel of `target` is made of whole ones of `own`."""
+    return isinstance(own, Healpix) and isinstance(target, Healpix) and own.nside % target.nside == 0
 
 
 def _sides(grid: Grid) -> tuple[float, float]:
     if isinstance(grid, LatLon):
         return float(np.median(np.diff(grid.theta))), math.radians(grid.step)
-    return (math.sqrt(_mean_area(grid)),) * 2
+    return (math.sqrt(grid.mean_area),) * 2
 
 
 def _subdivisions(own: Grid, target: Grid) -> tuple[int, int]:
     """Return the parts of a target pixel, each way: the field's own pixels if it holds a whole number, else finer."""
     ratios = [coarse / fine for coarse, fine in zip(_sides(target), _sides(own), strict=True)]
-    if type(own) is type(target) and all(ratio > 1.5 and abs(ratio - round(ratio)) < 1e-3 for ratio in ratios):
+    alike = type(own) is type(target) and not isinstance(own, Reduced | Curvilinear)
+    if alike and all(ratio > 1.5 and abs(ratio - round(ratio)) < 1e-3 for ratio in ratios):
         return round(ratios[0]), round(ratios[1])
     rows, columns = (max(math.ceil(2 * ratio), 2) for ratio in ratios)
     return (max(rows, columns),) * 2 if isinstance(target, Healpix) else (rows, columns)
@@ -91,10 +133,20 @@ def _parts(own: Grid, pixels: Pixels, chosen: range, rows: int, columns: int) ->
     grid, device = pixels.grid, pixels.tiles.device
     down = (torch.arange(chosen.start, chosen.stop, dtype=torch.float64, device=device)[:, None] + 0.5) / rows
     across = (torch.arange(columns, dtype=torch.float64, device=device) + 0.5) / columns
-    if isinstance(grid, LatLon):
-        edges, row = torch.from_numpy(grid.row_edges).to(device), (pixels.tiles // grid.count)[:, None, None]
+    if isinstance(grid, Curvilinear):
+        numbers, count = pixels.tiles[:, None, None], grid.shape[1]
+        indices = torch.stack(torch.broadcast_tensors(numbers // count + down, numbers % count + across)) - 0.5
+        vectors, areas = chart_of(grid, device).surface(indices.flatten(1))
+        return Directions(*angles_of(vectors)), areas.view(len(numbers), -1)
+    if isinstance(grid, LatLon | Reduced):
+        edges, row = torch.from_numpy(grid.row_edges).to(device), pixels.rows()[:, None, None]
+        steps = (
+            2 * math.pi / np.diff(grid.starts)
+            if isinstance(grid, Reduced)
+            else np.radians([grid.step] * len(grid.lats))
+        )
         theta = torch.lerp(edges[row], edges[row + 1], down)
-        phi = directions(pixels).phi[:, None, None] + (across - 0.5) * math.radians(grid.step)
+        phi = directions(pixels).phi[:, None, None] + (across - 0.5) * torch.from_numpy(steps).to(device)[row]
         theta, phi = torch.broadcast_tensors(theta, phi)
         return Directions(theta.flatten(), phi.flatten()), theta.sin().flatten(1)
     assert isinstance(grid, Healpix)

@@ -1,5 +1,6 @@
 """What a user can choose about a fit, and the grids that the data decide on where the user has not."""
 
+import json
 import math
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -20,6 +21,7 @@ from fasthp.sphere.grids import (
     Gridded,
     Healpix,
     LatLon,
+    Reduced,
     Region,
     Scattered,
     healpix_rings,
@@ -35,6 +37,7 @@ from fasthp.sphere.levels import (
     one_level_of,
 )
 from fasthp.sphere.mesh import longitude_span
+from fasthp.sphere.records import grid_to_json, outlined
 
 GRID_MODELS = ("healpix", "equirect")
 MODELS = (*GRID_MODELS, "hashgrid", "fourier", "positional", "harmonics", "siren", "wire", "mlp")
@@ -63,6 +66,7 @@ MOST_DEFAULT_CELLS = 12 * 2048**2  # of a grid that is not the map's own
 REGIONAL_DEGREES = 90  # scattered points within so many, each way, get a grid of their own
 CELLS_A_POINT, FEWEST_POINT_CELLS, MOST_POINT_CELLS = 12, 1 << 14, 1 << 22
 POINTS_ROWS = 361  # of the grid on which a network that was fitted to points is rendered
+COORDINATES_SHARE = 0.05
 TILE_SIDE = 16
 APART = 4  # tiles between two bands of latitude that get a box each
 BOX_NSIDE = 2048  # whose rings bound a regional latitude-longitude map
@@ -189,6 +193,15 @@ def finest_level(source: Source, settings: Settings) -> Levels:
 
 def pixels_are_means(grid: Grid, settings: Settings) -> bool:
     return grid.means if settings.pixels is None else settings.pixels == "means"
+
+
+def field_grid(grid: LatLon | Reduced | Curvilinear, settings: Settings) -> Gridded:
+    """Return the map's grid as its field keeps it. Exact coordinates get at most a small share of a size limit."""
+    grid = replace(grid, means=pixels_are_means(grid, settings))
+    if not isinstance(grid, Curvilinear) or settings.max_size is None:
+        return grid
+    small = len(json.dumps(grid_to_json(grid))) <= COORDINATES_SHARE * parse_size(settings.max_size)
+    return grid if small else outlined(grid)
 
 
 def pixels_a_cell(level: Levels, grid: Gridded) -> float:

@@ -76,20 +76,26 @@ class Pixels(NamedTuple):
         return isinstance(self.grid, Healpix) and self.grid.stored_nest and not self.ring_order
 
     def numbers(self) -> Tensor:
-        inside = torch.arange(self.tile_size, device=self.tiles.device)
-        return (self.tiles[:, None] * self.tile_size + inside).flatten().clamp_(max=self.grid.size - 1)
+        return self._listed().clamp_(max=self.grid.size - 1)
+
+    def within(self) -> Tensor:
+        """Return which are not past the end of the map."""
+        return self._listed() < self.grid.size
+
+    def _listed(self) -> Tensor:
+        return (self.tiles[:, None] * self.tile_size + torch.arange(self.tile_size, device=self.tiles.device)).flatten()
 
     def areas(self) -> Tensor | None:
         """Return the pixels' relative areas in float32, or None where they are equal."""
         if isinstance(self.grid, Healpix | Scattered):
             return None
-        tables = _tables(self.grid, self.tiles.device)
-        return tables.areas[self.rows(tables.starts)]
+        return _tables(self.grid, self.tiles.device).areas[self.rows()]
 
-    def rows(self, starts: Tensor) -> Tensor:
-        """Return the ring of each pixel, given the first pixel of each. Off a grid of rings, each is its own."""
+    def rows(self) -> Tensor:
+        """Return the ring of each pixel that is numbered along rings. Off a grid of rings, each is its own."""
         if isinstance(self.grid, LatLon):
             return self.numbers().int() // self.grid.count
+        starts = _tables(self.grid, self.tiles.device).starts
         return torch.searchsorted(starts, self.numbers(), right=True) - 1 if len(starts) else self.numbers()
 
 
@@ -110,7 +116,7 @@ def directions(points: Points) -> Directions:
     if isinstance(grid, Healpix) and points.nested:
         ring, half_cells = nested_to_ring(grid.nside, points.numbers())
         return Directions(tables.theta[ring], half_cells * tables.phi[ring])
-    ring = points.rows(tables.starts)
+    ring = points.rows()
     if isinstance(grid, Healpix | Reduced):
         half_cells = 2 * (points.numbers() - tables.starts[ring]) + tables.shifted[ring]
         return Directions(tables.theta[ring], half_cells * tables.phi[ring])

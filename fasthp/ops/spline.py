@@ -29,6 +29,7 @@ from fasthp.kernels.operands import (
 )
 from fasthp.ops.backend import backend_for, large_zeros, running_on
 from fasthp.ops.geometry import Bands, Points, Pyramid, pyramid_of, wants_gradient
+from fasthp.sphere.chart import chart_of
 from fasthp.sphere.grids import Rings
 from fasthp.sphere.levels import Levels, one_level_of
 
@@ -55,6 +56,8 @@ class Spline(Bands):
         pixels = self.table[:, :, PIXEL]
         if self._rings.cells == own.cells:
             pixels.copy_(values.T)
+            if levels.chart and levels.chart.mesh.period:
+                self._join_fold(levels, values)
         else:
             counts = self._rings.stored.tolist()
             pixels[:, 1:-1] = values.T
@@ -100,6 +103,21 @@ class Spline(Bands):
         room = (weights * reach.square()).sum((1, 2)) + SMALLEST_SQUARE
         doubt = ((correction.square() / room - TRUSTED) / (REJECTED - TRUSTED)).clamp(0, 1)
         return (linear + correction * (1 - doubt.square() * (3 - 2 * doubt))).float()
+
+    def _join_fold(self, levels: Levels, values: Tensor) -> None:
+        """Give the rows in a chart's margin the values that lie there, where its edge meets itself."""
+        assert levels.chart is not None
+        chart, pyramid, rings = chart_of(levels.chart, self.device), pyramid_of(levels, self.device), self._rings
+        north, south = levels.chart.lattice.theta[[0, -1]]
+        beyond = np.repeat(
+            (rings.count > 1) & ((rings.theta < north - 1e-9) | (rings.theta > south + 1e-9)), rings.count
+        )
+        cells = torch.from_numpy(np.flatnonzero(beyond)).to(self.device)
+        indices, folded = chart.across_fold(chart.from_lattice(*pyramid.in_frame(pyramid.centres(0, cells))))
+        there = values.new_empty((values.shape[1], len(cells)))
+        with running_on(self.device):
+            self.backend.lookup(values, pyramid.stencils, Directions(*chart.on_lattice(indices)), None, there)
+        self.table[:, cells, PIXEL] = there.where(folded, values[cells].T)
 
     def _prepare(self, table: Tensor, coarse: Pyramid) -> None:
         """Work out one field's other columns from its pixels. Two of them hold H and HH meanwhile."""

@@ -19,6 +19,7 @@ FIRST_STEPS, FURTHER_STEPS = 2, 8  # of Newton's; only points in strongly bent c
 SETTLED = 0.02  # cells: after a step this short, the next would be a thousandth of a cell or less
 SNAP = 2e-3  # cells: a point this near a node is at it, so that rounded coordinates get the node's own value
 REACH = 0.52  # cells from an outer node to the domain's edge: a little over half, so that edges which meet leave no gap
+FOLD_ROWS = 4  # more than any grid repeats at its fold
 CPU_PIECE = 1 << 13  # points whose stencils stay in the cache
 PIECE = 1 << 19
 
@@ -70,6 +71,18 @@ class Chart:
         located = Located(nodes.index_copy(1, near, found), pixels)
         self._last = None if vectors.requires_grad else (on_host.copy(), located)
         return located
+
+    def across_fold(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """For `indices` beyond the first or last row: where they lie if that row faces itself, and which of them do.
+
+        A tripolar grid's last row does so.
+        """
+        last = self.grid.shape[0] - 1
+        edge = indices[0].clamp(0, last)
+        outward = (indices[0] - edge).sign()
+        (row, column), pixels = self.locate(self.surface(torch.stack([edge + outward, indices[1]]))[0])
+        folded = (pixels >= 0) & ((row - edge).abs() < FOLD_ROWS)
+        return torch.stack([row - (indices[0] - edge - outward), column]), folded
 
     @cached_property
     def _trees(self) -> list[tuple[Any, np.ndarray]]:

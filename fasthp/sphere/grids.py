@@ -7,7 +7,7 @@ import hashlib
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -163,6 +163,10 @@ class Scattered:
     def size(self) -> int:
         return len(self.theta)
 
+    @property
+    def mean_area(self) -> float:
+        return 4 * math.pi / self.size
+
     def centres(self, pixels: np.ndarray) -> Angles:
         return self.theta[pixels], self.phi[pixels]
 
@@ -251,6 +255,7 @@ class Curvilinear:
     lats: np.ndarray  # [rows, columns] degrees, float32 or float64, NaN where the input gives no place
     lons: np.ndarray
     means: bool = False
+    outline: dict[str, Any] | None = None  # if its coordinates were interpolated, the short record that gives them
 
     whole_sphere = False
 

@@ -5,14 +5,15 @@ import math
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
 
 from fasthp.errors import require_choice, require_integer
 from fasthp.sphere.gaussian import MAX_RINGS, gaussian_rings, is_gaussian
-from fasthp.sphere.grids import MAX_NODES, MAX_SIDE, Curvilinear, LatLon, Reduced
+from fasthp.sphere.grids import MAX_NODES, MAX_SIDE, Curvilinear, LatLon, Reduced, same_pixels
+from fasthp.sphere.mesh import PAD
 
 MAX_LENGTH = 1_000_000
 MOST_DIFFERENCES = 6  # along one axis
@@ -115,7 +116,7 @@ def grid_to_json(grid: LatLon | Reduced | Curvilinear) -> dict[str, Any]:
     elif isinstance(grid, Reduced):
         name, record = "reduced", {"lats": shortened_rings(grid.lats), "counts": packed_counts(grid.counts)}
     else:
-        name, record = "curvilinear", _packed_nodes(grid)
+        name, record = ("outline", grid.outline) if grid.outline else ("curvilinear", _packed_nodes(grid))
     return {name: record | {"means": grid.means}}
 
 
@@ -136,8 +137,38 @@ def _curvilinear(lats: dict[str, Any], lons: dict[str, Any], means: bool) -> Cur
     return Curvilinear(unpacked(**lats), unpacked(**lons), bool(means))
 
 
+def outlined(grid: Curvilinear) -> Curvilinear:
+    """Return a grid with the same pixels that a spline through a few of its nodes gives, or failing that `grid`."""
+    nodes = grid.mesh.nodes[PAD:-PAD, PAD:-PAD]
+    for count in takewhile(lambda count: 8 * count**2 < grid.size, (6, 9, 13, 19, 28, 42, 64, 96, 144)):
+        knots = nodes[np.ix_(*(_knots(side, min(side, count)) for side in grid.shape))].astype(np.float32)
+        record = {"vectors": [packed(part) for part in np.moveaxis(knots, -1, 0)], "dtype": grid.lats.dtype.name}
+        record |= {"placed": packed(grid.mesh.placed.astype(np.int32)), "west": -180 * bool((grid.lons < 0).any())}
+        if same_pixels(grid, short := _outline(**record, means=grid.means)):
+            return short
+    return grid
+
+
+def _knots(side: int, count: int) -> np.ndarray:
+    return np.arange(count) * (side - 1) // (count - 1)
+
+
+def _outline(vectors: Any, dtype: Any, placed: Any, west: Any, means: bool) -> Curvilinear:
+    from scipy.interpolate import make_interp_spline
+
+    require_choice("type of coordinates", dtype, ("float32", "float64"))
+    nodes, known = np.stack([unpacked(**part) for part in vectors]), unpacked(**placed) > 0
+    for axis, side in enumerate(known.shape, 1):
+        count = nodes.shape[axis]
+        nodes = make_interp_spline(_knots(side, count), nodes, min(5, count - 1), axis=axis)(np.arange(side))
+    x, y, z = np.where(known, nodes, np.nan)
+    lats, lons = np.degrees(np.arctan2(z, np.hypot(x, y))), (np.degrees(np.arctan2(y, x)) - west) % 360 + west
+    record = {"vectors": vectors, "dtype": dtype, "placed": placed, "west": west}
+    return Curvilinear(lats.astype(dtype), lons.astype(dtype), bool(means), record)
+
+
 def grid_from_json(record: dict[str, Any]) -> LatLon | Reduced | Curvilinear:
     """Return the grid of the entry that `grid_to_json` made."""
-    parsers: dict[str, Any] = {"latlon": _latlon, "reduced": _reduced, "curvilinear": _curvilinear}
+    parsers: dict[str, Any] = {"latlon": _latlon, "reduced": _reduced, "curvilinear": _curvilinear, "outline": _outline}
     (name,) = parsers.keys() & record.keys()
     return parsers[name](**record[name])
