@@ -76,12 +76,11 @@ class Rendering(Source):
         return values
 
     def values(self, pixels: Pixels) -> Tensor:
-        with _WHOLE_MAP:
-            whole = self._conserved
-        if whole is None:
-            values = self._regridded(pixels, self._fill_gaps).values
+        if self._conserves:
+            with _WHOLE_MAP:
+                values = self._conserved[:, own_pixels(self.info.grid, pixels)]
         else:
-            values = whole[:, own_pixels(self.info.grid, pixels)]
+            values = self._regridded(pixels, self._fill_gaps).values
         for column in self._totals:
             values[column] += values[column].abs() * self._shortfalls[column]
         return values_at(self._field.info, self._field.meanings, values, self._choice, extend=self._fill_gaps)
@@ -115,13 +114,17 @@ class Rendering(Source):
         return Means(values.to(field.dtype), room[:count].to(field.dtype))
 
     @cached_property
-    def _conserved(self) -> Tensor | None:
-        """The whole map [columns, pixels], if it is one of means that must be moved a little to keep their totals."""
-        field, grid, own = self._field, self.info.grid, self._own
+    def _conserves(self) -> bool:
+        """Whether these are means that may miss the field's integral, and have one to keep."""
+        grid, own = self.info.grid, self._own
         if not (self._means and self._blended and is_coarser(grid, own)) or are_nested(own, grid):
-            return None
-        if field.info.partial or isinstance(own, Curvilinear) or not covers(grid, own):  # pixels are partly known
-            return None
+            return False
+        return not (self._field.info.partial or isinstance(own, Curvilinear)) and covers(grid, own)
+
+    @cached_property
+    def _conserved(self) -> Tensor:
+        """The whole map of means [columns, pixels], moved a little so that they keep their integrals."""
+        field, grid, own = self._field, self.info.grid, self._own
         means = (self._regridded(pixels, self._fill_gaps) for pixels in self._pieces(grid))
         values, room = (torch.cat(parts, 1) for parts in zip(*means, strict=True))
         growing, (history, step) = accumulations(field.meanings), self._history()
