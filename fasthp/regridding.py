@@ -67,14 +67,20 @@ def integrals(values: Tensor, pixels: Pixels) -> Tensor:
     return torch.stack([(values * weights).nansum(1), (values.isfinite() * weights).sum(1)])
 
 
-def shares_of_room(wanted: Tensor, found: Tensor, room: Tensor) -> Tensor:
-    """From the `integrals` of a field, of its means and of their room: how much of that each column's means must take.
+def conserve(means: Means, wanted: Tensor, integrate: Callable[[Tensor], Tensor]) -> None:
+    """Move a whole map's means, in place, so that they have the `wanted` integrals. `integrate` gives a map's.
 
-    Means of samples miss the integral a little. They do so where the field varies within a pixel, which is where they
-    have room: a pixel of one value, such as zero, has none. Where some pixels are only partly known, no total compares.
+    Means of samples miss by about as much as the field varies within their pixels, which is their room. So each moves
+    with the square of that: a bright source makes up for its own miss, and a pixel of one value, such as zero, stays.
+    Where some pixels are only partly known, the areas differ, and there is no total to keep.
     """
-    shares = (wanted[0] / wanted[1] - found[0] / found[1]) * found[1] / room[0]
-    return shares.nan_to_num(0.0).clamp(-1, 1).where((wanted[1] - found[1]).abs() <= SAME_AREA * wanted[1], 0.0)
+    values, room = means
+    for shares in room / room.amax(1, keepdim=True), 1.0:  # all alike take what the roughest have no room for
+        (found, area), capacity = integrate(values), integrate(room * shares)[0]
+        lacking = (wanted[0] * area / wanted[1] - found).where((wanted[1] - area).abs() <= SAME_AREA * area, 0.0)
+        moves = ((lacking / capacity).to(room.dtype)[:, None] * shares).nan_to_num_(0.0).clamp_(-1, 1) * room
+        values += moves
+        room -= moves.abs_()
 
 
 def solid_angles(grid: Grid, points: Points) -> Tensor | float:

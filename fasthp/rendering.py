@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,19 +22,18 @@ from fasthp.regridding import (
     Means,
     are_means,
     are_nested,
+    conserve,
     covers,
     integrals,
     is_coarser,
     pixel_means,
-    shares_of_room,
     solid_angles,
 )
 from fasthp.sphere.grids import TILE, Curvilinear, Grid, Scattered, same_pixels
 
 _WHOLE_MAP = threading.RLock()  # so that of the threads that read a rendering, only one works out all of it
-# For each field, the last grid that its accumulations were rendered on, and at each of its first steps there their
-# means [2, accumulations, pixels], before and after they were made to keep their totals.
-_ACCUMULATED: WeakKeyDictionary["Readable", tuple[tuple[Grid, bool], list[Tensor]]] = WeakKeyDictionary()
+REMEMBERED_STEPS = 8
+FALLING = 1e-3  # the share of its sum by which a running sum may fall in places, through rounding
 
 
 class Readable(Protocol):
@@ -51,6 +50,18 @@ class Readable(Protocol):
     def listed_tiles(self, grid: Grid) -> np.ndarray: ...
 
 
+class _Growth(NamedTuple):
+    """How a series' running sums were moved to keep their totals, on the last grid that they were rendered on."""
+
+    grid: Grid
+    fill_gaps: bool
+    columns: list[int]
+    steps: dict[int, Tensor]  # the last few: their means [2, columns, pixels], before and after
+
+
+_GROWTHS: WeakKeyDictionary[Readable, _Growth] = WeakKeyDictionary()
+
+
 class Rendering(Source):
     """The field on one grid at one time, with the chosen values of its axes."""
 
@@ -64,7 +75,6 @@ class Rendering(Source):
         regridded = not (isinstance(info.grid, Scattered) or same_pixels(self._own, info.grid))
         self._totals = [place for place, kind in enumerate(kinds) if kind == "total" and regridded]
         self._unblended = [place for place, kind in enumerate(kinds) if kind in ("class", "angle")]
-        self._blended = [place for place, kind in enumerate(kinds) if kind not in ("class", "angle", "total")]
         self._placed = info.grid.mesh.placed.ravel() if regridded and isinstance(info.grid, Curvilinear) else None
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -117,7 +127,7 @@ class Rendering(Source):
     def _conserves(self) -> bool:
         """Whether these are means that may miss the field's integral, and have one to keep."""
         grid, own = self.info.grid, self._own
-        if not (self._means and self._blended and is_coarser(grid, own)) or are_nested(own, grid):
+        if not (self._means and is_coarser(grid, own)) or are_nested(own, grid):
             return False
         return not (self._field.info.partial or isinstance(own, Curvilinear)) and covers(grid, own)
 
@@ -127,7 +137,9 @@ class Rendering(Source):
         field, grid, own = self._field, self.info.grid, self._own
         means = (self._regridded(pixels, self._fill_gaps) for pixels in self._pieces(grid))
         values, room = (torch.cat(parts, 1) for parts in zip(*means, strict=True))
-        growing, (history, step) = accumulations(field.meanings), self._history()
+        times = field.info.times.values if field.info.times else ()
+        step = 0 if self._time is None else bisect_left(times, self._time)
+        _, _, growing, history = self._growth(times, step)
         plain = values[growing]
         if growing and step:
             # It keeps what the last step was moved by, and moves by less than it has grown, so that it cannot fall.
@@ -138,29 +150,36 @@ class Rendering(Source):
         def total(on: Grid, read: Callable[[Pixels], Tensor]) -> Tensor:
             return torch.stack([integrals(read(pixels), pixels) for pixels in self._pieces(on)]).sum(0)
 
-        shares = shares_of_room(
-            total(own, lambda pixels: field.at(pixels, self._time, self._fill_gaps)),
-            total(grid, lambda pixels: values[:, pixels.numbers()]),
-            total(grid, lambda pixels: room[:, pixels.numbers()]),
-        )
-        for column in self._blended:
-            values[column] += shares[column] * room[column]
-        if growing and field.info.times and step == len(history) and self._time in field.info.times.values:
-            history.append(torch.stack([plain, values[growing]]))
+        wanted = total(own, lambda pixels: field.at(pixels, self._time, self._fill_gaps))
+        for column in self._totals + self._unblended:
+            room[column] = 0
+        conserve(Means(values, room), wanted, lambda whole: total(grid, lambda pixels: whole[:, pixels.numbers()]))
+        if growing and self._time in times:
+            history[step] = torch.stack([plain, values[growing]])
+            if len(history) > REMEMBERED_STEPS:
+                del history[next(iter(history))]
         return values
 
-    def _history(self) -> tuple[list[Tensor], int]:
-        """Return a series' entry in _ACCUMULATED, with all the steps before this time, and how many those are."""
+    def _growth(self, times: Sequence[float], step: int) -> _Growth:
+        """Return the field's, with the step before `step` in it."""
         field, key = self._field, (self.info.grid, self._fill_gaps)
-        if self._time is None or field.info.times is None or not accumulations(field.meanings):
-            return [], 0
-        if field not in _ACCUMULATED or _ACCUMULATED[field][0] != key:
-            _ACCUMULATED[field] = key, []
-        times, history = field.info.times.values, _ACCUMULATED[field][1]
-        step = bisect_left(times, self._time)
-        for time in times[len(history) : step]:
+        if field not in _GROWTHS or _GROWTHS[field][:2] != key:
+            _GROWTHS[field] = _Growth(*key, self._running_sums(times), {})
+        growth = _GROWTHS[field]
+        first = max((known + 1 for known in growth.steps if known < step), default=0)
+        for time in times[first:step] if growth.columns else ():
             _ = Rendering(field, self.info, time, {}, self._fill_gaps, "means")._conserved
-        return history, step
+        return growth
+
+    def _running_sums(self, times: Sequence[float]) -> list[int]:
+        """Return the accumulations that go on from step to step, and do not start anew at each."""
+        field = self._field
+        if len(times) < 2 or not (columns := accumulations(field.meanings)):
+            return []
+        ends = ([field.at(pixels, time, False)[columns] for time in times[-2:]] for pixels in self._pieces(self._own))
+        parts = [torch.stack([(before - last).clamp(min=0), last.abs()]).nansum(2) for before, last in ends]
+        falls, sums = torch.stack(parts).sum(0)
+        return [column for column, rises in zip(columns, (falls <= FALLING * sums).tolist(), strict=True) if rises]
 
     @cached_property
     def _shortfalls(self) -> Tensor:

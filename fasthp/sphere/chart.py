@@ -60,14 +60,14 @@ class Chart:
         found, unsettled = self._newton(vectors[:, near], nodes[:, near], FIRST_STEPS)
         again = unsettled.nonzero()[:, 0]
         further, unsettled[again] = self._newton(vectors[:, near[again]], found[:, again], FURTHER_STEPS)
-        found = found.index_copy(1, again, further)
-        # Where a grid jumps or pinches there may be no solution, and the nearest node stands in.
-        stranded = unsettled & ~self._rim[nearest[near]]
-        found = _snapped(found).where(~stranded, nodes[:, near])
+        found = _snapped(found.index_copy(1, again, further))
         whole = torch.minimum(found.detach().round().clamp(min=0), self._sides - 1)
         own = (whole[0] * self.grid.shape[1] + whole[1]).long()
-        inside = stranded | (~unsettled & ((found - whole).abs() <= REACH).all(0) & self._placed[own])
-        pixels = torch.full_like(nearest, -1).index_copy(0, near, own.where(inside, -1))
+        own = own.where(((found - whole).abs() <= REACH).all(0) & self._placed[own], -1)
+        # Where a grid jumps or pinches there may be no solution, and the nearest node stands in.
+        stranded = unsettled & ((own >= 0) | ~self._rim[nearest[near]])
+        found, own = found.where(~stranded, nodes[:, near]), own.where(~stranded, nearest[near])
+        pixels = torch.full_like(nearest, -1).index_copy(0, near, own)
         located = Located(nodes.index_copy(1, near, found), pixels)
         self._last = None if vectors.requires_grad else (on_host.copy(), located)
         return located
