@@ -125,7 +125,8 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     require_values(source)
     glances = _glances(source)
     meanings = _meanings(source, settings, glances)
-    spare = _spare_outputs(source, settings)
+    sharing = _sharing(source, settings, meanings, glances)
+    spare = 0 if sharing else _spare_outputs(source, settings)
     pairs = usable_pairs(source, meanings, spare) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     outputs = embedded(source, pairs) if pairs else source
     design, holdouts = choose_design(outputs, settings, device), partial(_holdout, settings, source.info)
@@ -136,7 +137,8 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
             outputs = embedded(Fenced(source, fences), pairs) if pairs else Fenced(source, fences)
     classes = _classes(source, design, meanings)
     if settings.max_size is not None:
-        design = choose_design(outputs, settings, device, _budget(source, design, meanings, verbatim | classes))
+        budget = _budget(source, design, meanings, verbatim | classes)
+        design = choose_design(outputs, settings, device, budget, sharing)
         classes = _classes(source, design, meanings)  # scattered points may have another grid now
     verbatim = {column: kept for column, kept in (verbatim | classes).items() if len(kept.values)}
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
@@ -162,15 +164,22 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
     return Plan(given, *design, source, outputs, pairs, meanings, verbatim, info, *running)
 
 
-def choose_design(source: Source, settings: Settings, device: torch.device, budget: int | None = None) -> Design:
-    """For resolved settings. `budget` is the most that `Design.stored_bytes` may be."""
+def choose_design(
+    source: Source,
+    settings: Settings,
+    device: torch.device,
+    budget: int | None = None,
+    method: type[Method] | None = None,
+) -> Design:
+    """For resolved settings. `budget` is the most that `Design.stored_bytes` may be. `method` overrides the usual."""
 
     def design(precision: str, coarseness: float = 1.0) -> Design:
         shape = designs(coarseness)
-        method = kind(shape, settings, source.info.grid, device)
-        return Design(method, precision, 1 if shape.timed else source.info.steps)
+        return Design(
+            kind(shape, settings, source.info.grid, device), precision, 1 if shape.timed else source.info.steps
+        )
 
-    for kind in _methods_for(source, settings):
+    for kind in [method] if method else _methods_for(source, settings):
         designs = kind.designs(source, settings, budget)
         for precision in [settings.precision] if settings.precision else kind.precisions(settings):
             if design(precision).stored_bytes <= (math.inf if budget is None else budget):
@@ -201,6 +210,17 @@ def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
     if matches(finest, grid):
         return [ExactMethod, *coarser]
     return [DecoderMethod] if pixels_a_cell(finest, grid) >= FEWEST_PIXELS_A_CELL else [DirectMethod, *coarser]
+
+
+def _sharing(
+    source: Source, settings: Settings, meanings: Sequence[Meaning], glances: Sequence[np.ndarray]
+) -> type[Method] | None:
+    """Return the method for many channels under a size limit, if it suits them."""
+    if settings.max_size is None:
+        return None
+    from fasthp.fitting.sharing import SharedMethod
+
+    return SharedMethod if SharedMethod.suits(source, settings, meanings, glances) else None
 
 
 def _spare_outputs(source: Source, settings: Settings) -> float:

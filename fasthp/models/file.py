@@ -17,7 +17,6 @@ from fasthp.errors import InputError, require_choice
 from fasthp.io.files import atomic_output, refuse_compressed
 from fasthp.io.meaning import Meaning, accumulations, stated_meanings, widest
 from fasthp.io.source import MapInfo
-from fasthp.models import PRECISIONS
 from fasthp.models.axes import axis_line
 from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, Verbatim, are_runs
@@ -26,6 +25,7 @@ from fasthp.models.interpolant import InterpolantArchitecture
 from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor
 from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
 from fasthp.models.pyramid import PyramidArchitecture
+from fasthp.models.shared import SharedArchitecture
 from fasthp.models.shelf import Loader, Shelf, Shelved, ShelvedModel, Stack
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of
@@ -35,6 +35,7 @@ GRID_KINDS: dict[str | None, Callable[[dict[str, Any]], Architecture]] = {
     None: PyramidArchitecture.from_json,
     InterpolantArchitecture.kind: InterpolantArchitecture.from_json,
     DecoderArchitecture.kind: DecoderArchitecture.from_json,
+    SharedArchitecture.kind: SharedArchitecture.from_json,
 }
 RECORD_BYTES = 2000  # at most, for the settings, the training curve and the list of tensors
 NAME_BYTES = 90  # for a tensor in that list
@@ -160,7 +161,7 @@ def parse(tensors: Stored, record: dict[str, Any], device: torch.device) -> Cont
     """Undo `serialise`. Nothing large is made before the tensors are known to be as large."""
     info, shape = MapInfo.from_json(record["map"]), _architecture(record["model"], record["architecture"])
     precision, times = record.get("precision", "float32"), [float(time) for time in record.get("times", ())]
-    require_choice("precision", precision, PRECISIONS)
+    require_choice("precision", precision, shape.precisions)
     pairs = _pairs(record.get("pairs", ()), len(info.columns))
     count = 1 if shape.timed else max(len(times), 1)
     if len(times) == 1 or (shape.timed and not times) or (times and info.times is None):

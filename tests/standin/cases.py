@@ -39,6 +39,10 @@ KINDS = CASES | {
     "angles": (lambda: (latlon() * 30 % 360).assign_attrs(standard_name="wind_from_direction", units="degree"), {}),
     "sources": (lambda: np.exp(healpix(16)), {"upsample": 2}),
     "pair": (winds, {"field": ["u10", "v10"], "holdout": 0.1}),
+    "shared features": (
+        lambda: winds().assign(warm=latlon() ** 2, wet=latlon().where(latlon() > 0)),
+        {"field": "all", "max_size": "12KB"},
+    ),
     "float16": (lambda: healpix(16), {"precision": "float16"}),
     "healpix grid on a lattice": (latlon, {"model": "healpix", "epochs": 1}),
     "streamed, to the end": (
