@@ -6,7 +6,7 @@ whose distances are stretched to suit the gradients around it.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -141,6 +141,19 @@ class Subdivision:
         order = (HALVING_ORDERS if self._factor <= 4 else FINER_ORDERS)[prior.order]
         prior = Prior(order, 0.0, prior.tension / self._factor, prior.zonal)
         values = self._smoothest(start, wanted, prior) if taming is None else self._tamed(start, wanted, prior, taming)
+        return self._bounded(values, wanted, bounds, taming)
+
+    def means(self, values: Tensor) -> Tensor:
+        """Return the mean of the fine `values` in each coarse cell."""
+        return self._means(values)[: self._coarse.rows]
+
+    def bounded(self, values: Tensor, means: Tensor, bounds: tuple[float, float]) -> Tensor:
+        """Return fine `values` that are near the coarse `means`, with just those means and within `bounds`."""
+        wanted = self._means(values).clamp_(*bounds)
+        wanted[: len(means)] = means
+        return self._bounded(self._centred(values) + self._spread(wanted), wanted, bounds, None)
+
+    def _bounded(self, values: Tensor, wanted: Tensor, bounds: tuple[float, float], taming: Taming | None) -> Tensor:
         for sign, bound in (-1, bounds[1]), (1, bounds[0]):
             floors = torch.full_like(wanted, sign * bound)
             if taming is not None and taming.has_sources(sign):
@@ -191,6 +204,20 @@ class Subdivision:
 
     def _spread(self, means: Tensor) -> Tensor:
         return means.index_select(0, self._parents)
+
+
+def cell_means(read: Callable[[Directions], Tensor], level: Levels, parts: int, device: torch.device) -> Tensor:
+    """Return [k, cells]: the means of what `read` gives at `parts` x `parts` places in each cell, NaN aside."""
+    fine, cells = pyramid_of(level.finer(parts, means=True) if parts > 1 else level, device), level.rings[0].cells
+    sums, size = None, backend_for(device).batch_size
+    for start in range(0, fine.rows, size):
+        run = torch.arange(start, min(start + size, fine.rows), device=device)
+        centres = fine.centres(0, run)
+        values, parents = read(centres).T, _parents(level, *centres) if parts > 1 else run
+        sums = values.new_zeros((cells + 1, 2, values.shape[1])) if sums is None else sums
+        add_at(sums, parents.where(parents >= 0, cells), torch.stack([values.nan_to_num(), values == values], 1))
+    assert sums is not None
+    return (sums[:-1, 0] / sums[:-1, 1]).T.contiguous()
 
 
 def _parents(coarse: Levels, theta: Tensor, phi: Tensor) -> Tensor:
