@@ -14,7 +14,7 @@ from fasthp.errors import InputError
 from fasthp.field import Field
 from fasthp.fitting.settings import MOST_POINT_CELLS, Settings, finest_level, spacing
 from fasthp.io.files import naming
-from fasthp.io.inputs import open_data
+from fasthp.io.inputs import open_data, split_field
 from fasthp.io.masks import check_same_frame
 from fasthp.io.source import MapInfo, Source, at_steps, require_values
 from fasthp.io.times import convert_times, describe_times
@@ -31,12 +31,6 @@ A_VALUE = 24  # bytes
 SAME_TIME = 1e-3  # of a step
 
 FitSource = Callable[[Source, Settings], Field]
-
-
-def split_name(name: str) -> tuple[str, str | None]:
-    """Return the file and the field of FILE[:FIELD]. A colon may also be part of a path or of an address."""
-    path, colon, field = name.rpartition(":")
-    return (path, field) if colon and path and "/" not in field and not os.path.exists(name) else (name, None)
 
 
 class Guides:
@@ -121,14 +115,14 @@ class _Guide:
 
 def _open(item: Any, info: MapInfo) -> Source:
     if not isinstance(item, Source):
-        data, field = split_name(item) if isinstance(item, str) else (item, None)
+        data, fields = split_field(item) if isinstance(item, str | os.PathLike) else (item, [])
         is_array = isinstance(data, np.ndarray | Tensor)
         if is_array and not isinstance(info.grid, Healpix):
             raise InputError(
                 "an array as a guide is a HEALPix map in the map's ordering: here, pass an xarray.DataArray"
             )
         with naming("a guide"):
-            item = open_data(data, nest=info.nest if is_array else None, field=field)
+            item = open_data(data, nest=info.nest if is_array else None, field=fields or None)
     check_same_frame(info, item.info, "a guide")
     with naming("a guide"):
         require_values(item)

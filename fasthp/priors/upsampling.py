@@ -213,7 +213,7 @@ def cell_means(read: Callable[[Directions], Tensor], level: Levels, parts: int, 
     for start in range(0, fine.rows, size):
         run = torch.arange(start, min(start + size, fine.rows), device=device)
         centres = fine.centres(0, run)
-        values, parents = read(centres).T, _parents(level, *centres) if parts > 1 else run
+        values, parents = read(centres).T, _parents(level, *fine.in_frame(centres)) if parts > 1 else run
         sums = values.new_zeros((cells + 1, 2, values.shape[1])) if sums is None else sums
         add_at(sums, parents.where(parents >= 0, cells), torch.stack([values.nan_to_num(), values == values], 1))
     assert sums is not None
