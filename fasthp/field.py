@@ -12,9 +12,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fasthp.errors import InputError
-from fasthp.io.cf.output_axes import in_user_order
+from fasthp.io.cf.output_axes import in_user_order, on_axes_of
 from fasthp.io.files import check_output
 from fasthp.io.frames import in_map_frame
+from fasthp.io.masks import check_same_frame
 from fasthp.io.meaning import Meaning
 from fasthp.io.source import MapInfo, Series, Source, all_tiles, check_grid
 from fasthp.io.targets import Window, target_grid
@@ -25,8 +26,9 @@ from fasthp.models.file import Contents, parse, read_model, serialise, write_mod
 from fasthp.models.model import Time
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
+from fasthp.progress import Progress
 from fasthp.rendering import Rendering
-from fasthp.sphere.grids import TILE, Grid, Gridded, Healpix, same_pixels, tile_count
+from fasthp.sphere.grids import TILE, Grid, Gridded, Healpix, Scattered, same_pixels, tile_count
 from fasthp.summary import Summary
 
 if TYPE_CHECKING:
@@ -43,11 +45,17 @@ class View:
     nside: int | None = None
     nest: bool | None = None
     shape: Sequence[int] | None = None
+    like: Any = None
     window: Window | None = None
     time: Any = None
     select: Mapping[str, Any] | None = None
     fill_gaps: bool = False
     pixels: str | None = None
+    realisation: int | None = None
+    errors: bool = False
+    spectrum: Any = None
+    device: str | torch.device | None = None
+    progress: bool = False
 
 
 class Field:
@@ -78,6 +86,21 @@ class Field:
         copies = [(keyframe.model.copy(), keyframe) for keyframe in predictor.keyframes]
         keyframes = [old._replace(model=model.unpack(model.pack(precision), precision)) for model, old in copies]
         return Field(replace(self.contents, predictor=replace(predictor, keyframes=keyframes), precision=precision))
+
+    def with_uncertainty(
+        self, *, realisation: int | None = None, errors: bool = False, spectrum: Any = None, progress: bool = False
+    ) -> "Field":
+        """Return a random draw with the seed `realisation`, or with `errors` the field and NAME_STD, or both.
+
+        `spectrum` is C_l in the map's unit squared, as a file that healpy reads or its rows. By default it is estimated.
+        """
+        if realisation is None and not errors and spectrum is None:
+            return self
+        from fasthp.models.uncertainty import with_uncertainty
+
+        with Progress("solving for the gaps", None, shown=progress, unit="steps") as shown:
+            asked: dict[str, Any] = {"realisation": realisation, "errors": errors, "spectrum": spectrum}
+            return Field(with_uncertainty(self.contents, **asked, tick=lambda: shown.advance(1)))
 
     def save(self, path: str | Path) -> None:
         """Write the model file. An earlier file there is replaced, once the new one is whole."""
@@ -128,21 +151,25 @@ class Field:
         axis, or a list. `pixels` is "points" for the value at each centre, or "means": the default on a coarser grid.
         The result is [variables, times, *axes, *space], less those of which there is, or was asked for, a single one.
         """
-        grid, values = self._render(View(nside, **options), torch.device("cpu"))
+        field, view = self._viewed(View(nside, **options))
+        grid, values = field._render(view, torch.device("cpu"))
         if isinstance(grid, Healpix):
             return values.numpy()
-        return in_user_order(replace(self.info, grid=grid), values.numpy())
+        return in_user_order(_laid_out(replace(self.info, grid=grid), view), values.numpy())
 
     def render_tensor(self, nside: int | None = None, **options: Any) -> Tensor:
         """As `render`, into a tensor on the field's device. A latitude-longitude map starts in the north-west."""
-        grid, values = self._render(View(nside, **options), self.device)
+        field, view = self._viewed(View(nside, **options))
+        grid, values = field._render(view, field.device)
         return values if isinstance(grid, Healpix) else values.unflatten(-1, grid.shape)
 
     def as_source(self, nside: int | None = None, **options: Any) -> Source:
         """As `render`, as a map that is rendered piece by piece as it is read."""
-        view = View(nside, **options)
+        field, view = self._viewed(View(nside, **options))
         times = None if view.time is None else np.unique(self.times(view.time))
-        return self.on(self._grid(view), times, select=view.select, fill_gaps=view.fill_gaps, pixels=view.pixels)
+        source = field.on(self._grid(view), times, select=view.select, fill_gaps=view.fill_gaps, pixels=view.pixels)
+        source.info = _laid_out(source.info, view)
+        return source
 
     def to_xarray(self, nside: int | None = None, **options: Any) -> "xarray.Dataset":
         """As `render`, with coordinates and the input's attributes."""
@@ -187,8 +214,34 @@ class Field:
             raise InputError("this field was fitted to a single map, so it takes no time")
         return parse_times(time.numpy(force=True) if isinstance(time, Tensor) else time, self.info.times)
 
+    def _viewed(self, view: View) -> tuple["Field", View]:
+        """Return the field to render, and the view with `like` opened. What is wrong is refused before the work."""
+        if view.like is not None:
+            view = self._with_like(view)
+        self._grid(view)
+        self._selected(view.select)
+        if view.realisation is not None and not view.fill_gaps and self.has_gaps:
+            raise InputError("a realisation is a way to fill the gaps: add --fill-gaps (in Python, fill_gaps=True)")
+        field = self if view.device is None or resolve_device(view.device) == self.device else self.to(view.device)
+        asked = {name: getattr(view, name) for name in ("realisation", "errors", "spectrum", "progress")}
+        return field.with_uncertainty(**asked), view
+
+    def _with_like(self, view: View) -> View:
+        from fasthp.io.inputs import open_grid
+        from fasthp.io.times import convert_times
+
+        if view.nside is not None or view.shape is not None:
+            raise InputError("give only one of nside, shape and like")
+        like = view.like if isinstance(view.like, MapInfo) else open_grid(view.like)
+        check_same_frame(self.info, like, "the map of --like")
+        if isinstance(like.grid, Scattered):
+            raise InputError("--like needs a grid, and not points: use `fasthp query` or `sample`")
+        if view.time is None and self.info.times and like.times:
+            view = replace(view, time=convert_times(like.times, self.info.times))
+        return replace(view, like=like)
+
     def _grid(self, view: View) -> Gridded:
-        return target_grid(self.info.grid, view.nside, view.nest, view.shape, view.window)
+        return target_grid((view.like or self.info).grid, view.nside, view.nest, view.shape, view.window)
 
     def _selected(self, select: Mapping[str, Any] | None) -> tuple[MapInfo, Choice]:
         choice = read_choice(self.info, select)
@@ -271,6 +324,10 @@ class Field:
         if not (self.info.partial and isinstance(grid, Healpix)):
             return all_tiles(grid.size)
         return np.unique(np.concatenate([coverage.tiles(grid.nside) for coverage in self._coverages]))
+
+
+def _laid_out(info: MapInfo, view: View) -> MapInfo:
+    return info if view.like is None else on_axes_of(info, view.like)
 
 
 def _in_range(values: Tensor, meaning: Meaning) -> Tensor:

@@ -30,6 +30,9 @@ class FieldScore:
     baseline_rmse: float | None  # of the neighbour mean, on the held-out pixels
     baseline_psnr: float | None
     worst_region: WorstRegion | None  # None for a field that gives back its pixels
+    chi_square: float | None = None  # of the data against the denoised map, in a fit with variances
+    noisy_pixels: int | None = None
+    expected_chi_square: float | None = None  # fewer than those pixels, by what the estimate took from them
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,10 @@ def _score_lines(name: str, score: FieldScore) -> list[str]:
 
     missing = f" ({score.missing_pixels:,} pixels missing or masked)" if score.missing_pixels else ""
     lines = [f"{name}: {error(score.rmse, score.psnr)} on trained pixels{missing}"]
-    if worst := score.worst_region:
+    if score.chi_square is not None and score.noisy_pixels and score.expected_chi_square is not None:
+        found, expected = (value / score.noisy_pixels for value in (score.chi_square, score.expected_chi_square))
+        lines.append(f"{name}: chi-square {found:.3f} a pixel, where right variances would give {expected:.3f}")
+    elif worst := score.worst_region:
         place = f"around longitude {worst.lon:.0f}, latitude {worst.lat:.0f}" + f", {worst.level}" * bool(worst.level)
         lines.append(f"{name}: at worst {100 * worst.share:.3g}% of a region's own spread, {place}")
     if score.holdout_rmse is not None and score.baseline_rmse is not None:

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     import numpy as np
 
     from fasthp.field import Field
-    from fasthp.io.source import MapInfo, Source
+    from fasthp.io.source import Source
 
 
+VIEW = "nside", "shape", "window", "time", "fill_gaps", "pixels"
+UNCERTAINTY = "realisation", "errors", "spectrum"
 NO_GAPS = "--fill-gaps: the model's input had no gaps; to fill a mask, fit with --mask"
 
 
@@ -31,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--select", action="append", type=assignment, metavar="DIM=V,...", help="such as level=725 (default: all)")
     add("--pixels", choices=["points", "means"], help="centres, or means over pixels (default on a coarser grid)")
     add("--fill-gaps", action="store_true", help="predict where the input was missing or masked")
+    add("--realisation", type=int, metavar="SEED", help="with --fill-gaps: a random draw that agrees with the data")
+    add("--errors", action="store_true", help="add NAME_STD, the standard error of each value")
+    add("--spectrum", metavar="FILE", help="C_l for those two, as healpy reads it (default: estimated from the map)")
     add("--device", metavar="cpu|cuda[:N]", help="default: the GPU if there is one")
     parser.run(_render, argv)
 
@@ -41,38 +46,21 @@ def _render(arguments: argparse.Namespace) -> None:
     from fasthp.io.writers import check_format, write_map
 
     check_format(arguments.output)
-    check_output(
-        arguments.output, overwrite=arguments.overwrite, inputs=filter(None, [arguments.model, arguments.like])
-    )
+    inputs = filter(None, [arguments.model, arguments.like, arguments.spectrum])
+    check_output(arguments.output, overwrite=arguments.overwrite, inputs=inputs)
     like = open_grid(arguments.like) if arguments.like else None
 
     from fasthp.field import load_field
 
     field = load_field(arguments.model, arguments.device)
-    source = _rendering(field, like, arguments)
+    options = {name: getattr(arguments, name) for name in VIEW} | {"like": like, "select": _selection(field, arguments)}
+    _check_times(field.as_source(**options), field, arguments.fill_gaps)
+    source = field.as_source(**options, **{name: getattr(arguments, name) for name in UNCERTAINTY}, progress=True)
     if arguments.fill_gaps and not field.has_gaps:
         print(NO_GAPS)
     write_map(source, arguments.output, progress=True)
     size, steps = format_size(size_on_disk(arguments.output)), f", {source.info.steps} steps" * (source.info.steps > 1)
     print(f"wrote {arguments.output}: {source.info.grid}{steps}, {size} ({field.model.backend.name} back end)")
-
-
-def _rendering(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace) -> "Source":
-    from fasthp.io.cf.output_axes import on_axes_of
-    from fasthp.io.masks import check_same_frame
-    from fasthp.io.targets import target_grid
-    from fasthp.sphere.grids import Scattered
-
-    if like is not None:
-        check_same_frame(field.info, like, arguments.like)
-        if isinstance(like.grid, Scattered):
-            raise InputError(f"{arguments.like} holds points and no grid: use `fasthp query`")
-    grid = target_grid((like or field.info).grid, arguments.nside, None, arguments.shape, arguments.window)
-    times, select = _times(field, like, arguments), _selection(field, arguments)
-    source = field.on(grid, times, select=select, fill_gaps=arguments.fill_gaps, pixels=arguments.pixels)
-    if like is not None:
-        source.info = on_axes_of(source.info, like)
-    return source
 
 
 def _selection(field: "Field", arguments: argparse.Namespace) -> dict[str, list[str]]:
@@ -93,19 +81,12 @@ def _tell_outside(outside: "np.ndarray", name: str, whole: str, span: str, fill_
         print(f"{outside.sum()} of the {name}s lie outside the {whole}, {span}, and so {fate}")
 
 
-def _times(field: "Field", like: "MapInfo | None", arguments: argparse.Namespace) -> "np.ndarray | None":
+def _check_times(source: "Source", field: "Field", fill_gaps: bool) -> None:
     import numpy as np
 
-    from fasthp.io.times import convert_times, format_time
+    from fasthp.io.times import format_time
 
-    own = field.info.times
-    if arguments.time is not None:
-        times = np.unique(field.times(arguments.time))
-    elif own and like and like.times:
-        times = convert_times(like.times, own)
-    else:
-        return None
-    assert own is not None
-    span = "from {} to {}".format(*(format_time(own.values[end], own) for end in (0, -1)))
-    _tell_outside((times < own.values[0]) | (times > own.values[-1]), "time", "series", span, arguments.fill_gaps)
-    return times
+    if (own := field.info.times) and source.info.times and source.info.times != own:
+        times = np.array(source.info.times.values)
+        span = "from {} to {}".format(*(format_time(own.values[end], own) for end in (0, -1)))
+        _tell_outside((times < own.values[0]) | (times > own.values[-1]), "time", "series", span, fill_gaps)

@@ -80,7 +80,12 @@ class Fit:
     ) -> None:
         # A resumed fit streams as it did before, even if more memory is free now.
         windows = checkpoint.record.get(WINDOWS, 1) if checkpoint else 1
-        self.plan = make_plan(source, settings, shared=shared, fewest_windows=windows)
+        guides = None
+        if settings.guide:
+            from fasthp.fitting.guides import Guides
+
+            guides = Guides(source, settings, fit_source)
+        self.plan = make_plan(source, settings, shared=shared, fewest_windows=windows, guides=guides)
         self._checkpoint = checkpoint
         self._fits: list[MapFit] = []
         self._priors: ChosenPriors = [{} for _ in self.plan.outputs.info.columns]
@@ -112,6 +117,10 @@ class Fit:
 
     def _fit_map(self, step: int, monitor: Monitor) -> None:
         plan, method, source = self.plan, self.plan.method, self.plan.map(step)
+        if plan.denoised is not None:
+            with monitor.stage("denoising", step):
+                for own in range(plan.source.info.steps) if plan.models == 1 else [step]:
+                    plan.denoised.prepare(own, monitor.advance)
         with self._feed(source, plan.windows if plan.ranks == 1 else plan.pass_windows) as feed:
             with monitor.stage("reading", step, feed.pixels):
                 fit, overview = self._survey(feed, step, monitor)
@@ -171,7 +180,7 @@ class Fit:
             feed, plan.holdout(step), method.overview_factor, method.normalisation, monitor.advance
         )
         model = method.architecture.build(method.device).randomise(plan.given.seed)
-        fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began)
+        fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began, step=step)
         self._restore(fit, step)
         self._fits.append(fit)
         for name, columns, _ in plan.info.variables if step + 1 == plan.models else ():

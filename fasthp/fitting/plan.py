@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import psutil
@@ -23,7 +23,8 @@ from fasthp.fitting.exact import ExactMethod
 from fasthp.fitting.feed import BLOCKS_A_READ
 from fasthp.fitting.methods import FLOAT, LearnedMethod, Method
 from fasthp.fitting.networks import CoordinateMethod
-from fasthp.fitting.settings import GRID_MODELS, Settings, finest_level, output_grid, pixels_a_cell, pixels_are_means
+from fasthp.fitting.points import PointsMethod
+from fasthp.fitting.settings import GRID_MODELS, Settings, field_grid, finest_level, output_grid, pixels_a_cell
 from fasthp.fitting.verbatim import Fenced, keep_classes, keep_zeros_and_outliers
 from fasthp.io.files import format_size
 from fasthp.io.meaning import Meaning, stated_meanings
@@ -37,6 +38,10 @@ from fasthp.ops.backend import backend_for, resolve_device
 from fasthp.priors.motion import motion_level
 from fasthp.sphere.grids import TILE, Healpix, Scattered, tile_count
 from fasthp.sphere.levels import matches
+
+if TYPE_CHECKING:
+    from fasthp.fitting.denoising import Denoised
+    from fasthp.fitting.guides import Guides
 
 MAX_FIELDS = 256  # each of which may have levels
 SIZE_STEPS, SIZE_STEP = 2000, 1.0025  # in coarseness: each makes a model about 0.5% smaller
@@ -78,7 +83,8 @@ class Plan:
     precision: str
     models: int
     source: Source
-    outputs: Source  # the same, with each pair as a vector in space
+    denoised: "Denoised | None"  # the same, if it has variances
+    outputs: Source  # what the model is fitted to: that, with each pair as a vector in space
     pairs: Sequence[Pair]
     meanings: Sequence[Meaning]  # as far as they are known before the survey
     verbatim: Mapping[int, Verbatim]  # by column
@@ -111,42 +117,64 @@ class Plan:
     @property
     def lossless(self) -> bool:
         """Whether the field gives back every pixel that it is fitted to."""
-        return _is_lossless(self.method, self.precision)
+        return _is_lossless(self.method, self.precision) and self.denoised is None
 
 
-def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_windows: int = 1) -> Plan:
+def make_plan(
+    source: Source, given: Settings, *, shared: bool = False, fewest_windows: int = 1, guides: "Guides | None" = None
+) -> Plan:
     """A fit that cannot work is refused here, before anything large exists.
 
     A `shared` fit is one of all the ranks of torch.distributed, which must all make this call.
     """
     settings, device = given.resolved(source.info.grid), resolve_device(given.device)
+    settings = guides.suited(settings) if guides else settings
     if (count := len(source.info.variables)) > MAX_FIELDS:
         raise InputError(f"{count:,} fields are past the limit of {MAX_FIELDS} for one model: choose with --field")
     require_values(source)
-    glances = _glances(source)
+    glances, holdouts = _glances(source), partial(_holdout, settings, source.info)
     meanings = _meanings(source, settings, glances)
     sharing = _sharing(source, settings, meanings, glances)
     spare = 0 if sharing else _spare_outputs(source, settings)
     pairs = usable_pairs(source, meanings, spare) if len(meanings) > 1 or meanings[0].kind == "angle" else []
-    outputs = embedded(source, pairs) if pairs else source
-    design, holdouts = choose_design(outputs, settings, device), partial(_holdout, settings, source.info)
+    denoised = _denoised(source, settings, meanings, pairs)
+    outputs = _with_vectors(denoised or source, pairs)
+    design = choose_design(outputs, settings, device)
+
     verbatim: dict[int, Verbatim] = {}
-    if not (_is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
+    if not (denoised or _is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
         verbatim, fences = keep_zeros_and_outliers(source, meanings, glances, holdouts, settings.max_size)
-        if fences:
-            outputs = embedded(Fenced(source, fences), pairs) if pairs else Fenced(source, fences)
+        outputs = _with_vectors(Fenced(source, fences), pairs) if fences else outputs
     classes = _classes(source, design, meanings)
     if settings.max_size is not None:
-        budget = _budget(source, design, meanings, verbatim | classes)
+        budget = _budget(source, design, meanings, verbatim | classes) - (denoised.stored_bytes if denoised else 0)
         design = choose_design(outputs, settings, device, budget, sharing)
         classes = _classes(source, design, meanings)  # scattered points may have another grid now
-    verbatim = {column: kept for column, kept in (verbatim | classes).items() if len(kept.values)}
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
-    if ranks > 1 and not (design.method.shareable and source.info.steps == 1):
-        raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
+    if guides:
+        from fasthp.fitting.guided import guided
 
-    threads = reading_threads()
-    first, shelved = _map_of(outputs, design.models, 0), design.models > 1 and bool(settings.stream)
+        design = design._replace(method=guided(design.method, guides, outputs, holdouts))
+    return Plan(
+        given,
+        *design,
+        source=source,
+        denoised=denoised,
+        outputs=outputs,
+        pairs=pairs,
+        meanings=meanings,
+        verbatim={column: kept for column, kept in (verbatim | classes).items() if len(kept.values)},
+        info=_field_info(source, design),
+        **_running(outputs, design, shared, fewest_windows),
+    )
+
+
+def _running(outputs: Source, design: Design, shared: bool, fewest_windows: int) -> dict[str, Any]:
+    """Return the plan's entries on ranks, threads and streaming."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
+    if ranks > 1 and not (design.method.shareable and outputs.info.steps == 1):
+        raise InputError("ranks can share only a grid model of a single map: run this fit without torchrun")
+    first, threads = _map_of(outputs, design.models, 0), reading_threads()
+    shelved = design.models > 1 and bool(design.method.settings.stream)
     try:
         windows, pass_windows = _plan_windows(first, design, threads, ranks, shelved)
     except InputError:
@@ -156,12 +184,32 @@ def make_plan(source: Source, given: Settings, *, shared: bool = False, fewest_w
         windows, pass_windows = _plan_windows(first, design, threads, ranks, shelved)
     windows = max(windows, fewest_windows)
     if ranks > 1:  # they may have different amounts of memory, but must take the same steps
-        most = torch.tensor([windows, pass_windows], device=device)
+        most = torch.tensor([windows, pass_windows], device=design.method.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         windows, pass_windows = most.tolist()
-    info = _field_info(source, design)
-    running = windows, pass_windows, shelved, threads, rank, ranks
-    return Plan(given, *design, source, outputs, pairs, meanings, verbatim, info, *running)
+    streaming = {"windows": windows, "pass_windows": pass_windows, "shelved": shelved}
+    return streaming | {"threads": threads, "rank": rank, "ranks": ranks}
+
+
+def _denoised(
+    source: Source, settings: Settings, meanings: Sequence[Meaning], pairs: Sequence[Pair]
+) -> "Denoised | None":
+    """Scattered points are weighted by their own method."""
+    if settings.variance is None:
+        return None
+    if isinstance(source.info.grid, Scattered):
+        if _methods_for(source, settings) != [PointsMethod]:
+            raise InputError("--variance weights scattered points only in the default model")
+        return None
+    from fasthp.fitting.denoising import Denoised
+
+    holdouts, device = partial(_holdout, settings, source.info), resolve_device(settings.device)
+    compact = settings.max_size is not None or _methods_for(source, settings)[0] is not ExactMethod
+    return Denoised(source, settings.variance, meanings, pairs, holdouts, device, compact)
+
+
+def _with_vectors(source: Source, pairs: Sequence[Pair]) -> Source:
+    return embedded(source, pairs) if pairs else source
 
 
 def choose_design(
@@ -204,7 +252,7 @@ def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
     if settings.upsample > 1:
         return [ExactMethod]
     if isinstance(grid, Scattered):
-        return [DirectMethod]
+        return [PointsMethod]
     finest = finest_level(source, settings)
     coarser: list[type[Method]] = [] if settings.nside_grid or settings.grid_rows else [DecoderMethod]
     if matches(finest, grid):
@@ -252,7 +300,7 @@ def _field_info(source: Source, design: Design) -> MapInfo:
     """A field does not keep scattered points: it gets a grid around them."""
     info, method = source.info, design.method
     if not isinstance(info.grid, Healpix | Scattered):
-        return replace(info, grid=replace(info.grid, means=pixels_are_means(info.grid, method.settings)))
+        return replace(info, grid=field_grid(info.grid, method.settings))
     if not isinstance(info.grid, Scattered):
         return info
     levels = method.architecture.pyramids["grid"] if method.settings.model in GRID_MODELS else None

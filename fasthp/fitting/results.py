@@ -47,7 +47,8 @@ def make_field(plan: Plan, fits: Sequence[MapFit]) -> Field:
     record = _record(plan, fits, coverages)
     if isinstance(plan.source.info.grid, Scattered):  # points come back on a grid that has no gaps
         coverages = [Coverage.whole(info.without_times())] * info.steps
-    return Field(Contents(info, predictor, coverages, plan.precision, record, meanings, plan.verbatim))
+    noise = plan.denoised.noise[: info.steps] if plan.denoised else ()
+    return Field(Contents(info, predictor, coverages, plan.precision, record, meanings, plan.verbatim, noise))
 
 
 def finish_field(plan: Plan, fits: Sequence[MapFit], field: Field, advance: Advance) -> Field:
@@ -63,7 +64,7 @@ def finish_field(plan: Plan, fits: Sequence[MapFit], field: Field, advance: Adva
                     advance(pixels.size)
         tally.end_step(step)
     missed = {column: Verbatim.joined(parts) for column, parts in tally.missed.items()}
-    record = field.training | ({} if plan.lossless else {"rmse": tally.rmses()})
+    record = field.training | ({} if plan.lossless or plan.denoised else {"rmse": tally.rmses()})
     field = Field(replace(field.contents, training=record, verbatim={**field.contents.verbatim, **missed}))
     field.summary = _summary(plan, fits, field, tally.scores(_coverages(plan, fits)))
     return field
@@ -189,9 +190,15 @@ class _Tally:
             missing = self._info.steps * self._info.npix * len(columns) - valid
             worst = max(columns, key=self._worst.__getitem__)
             region = _region(*self._worst[worst], labels[worst].removeprefix(name + " ") if axes else "")
-            figures: list[Any] = [*trained, *others[0], *others[1], region]
+            figures: list[Any] = [*trained, *others[0], *others[1], region, *self._chi_square(columns)]
             scores[name] = FieldScore(self._info.columns[worst].unit, valid, missing, *figures)
         return scores
+
+    def _chi_square(self, columns: range) -> list[float]:
+        """Return its value, its pixels and the value to expect, or nothing for a fit without variances."""
+        denoised = self._plan.denoised
+        parts = [part for column in columns if denoised and (part := denoised.chi_squares[column])]
+        return [sum(figures) for figures in zip(*parts, strict=True)]
 
 
 def _region(share: float, number: int, level: str) -> WorstRegion | None:
@@ -206,16 +213,17 @@ def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str,
     levels = shape.pyramids.get("detail") or shape.pyramids.get("grid")
     masks = sum(runs.nbytes for coverage in field.contents.coverages for runs in coverage.runs)
     verbatim = verbatim_bytes(field.contents.verbatim.values(), field.info)
+    noise = plan.denoised.stored_bytes if plan.denoised else 0
     return Summary(
         device=str(field.device),
         device_name=describe_device(field.device),
         backend=field.model.backend.name,
         encoding=shape.name,
-        architecture=shape.lines(),
+        architecture=shape.lines() + plan.method.lines(),
         values=field.contents.value_lines(),
         nside_grid=levels.nsides[-1] if isinstance(levels, HealpixLevels) else None,
         parameters=field.parameters,
-        model_bytes=Design(plan.method, plan.precision, plan.models).stored_bytes + masks + verbatim,
+        model_bytes=Design(plan.method, plan.precision, plan.models).stored_bytes + masks + verbatim + noise,
         streamed=plan.windows > 1 or plan.shelved,
         samples=field.training["samples"],
         read_seconds=sum(fit.read_seconds for fit in fits),
@@ -226,13 +234,13 @@ def _summary(plan: Plan, fits: Sequence[MapFit], field: Field, scores: dict[str,
 
 
 def _meanings(plan: Plan, fits: Sequence[MapFit]) -> list[Meaning]:
-    """Add the range that the data show. Between scattered points, nothing tells of values beyond theirs."""
+    """Add the range that the data show. Between scattered points, only a guide tells of values beyond theirs."""
     meanings = list(plan.meanings)
     for place in (place for place, meaning in enumerate(plan.output_meanings) if meaning):
         low = min(fit.survey.columns[place].low for fit in fits)
         high = max(fit.survey.columns[place].high for fit in fits)
         meanings[place] = meanings[place].seen(low, high)
-        if isinstance(plan.source.info.grid, Scattered) and low <= high:
+        if isinstance(plan.source.info.grid, Scattered) and not plan.given.guide and low <= high:
             meanings[place] = replace(meanings[place], low=low, high=high)
     return meanings
 
@@ -252,6 +260,8 @@ def _record(plan: Plan, fits: Sequence[MapFit], coverages: Sequence[Coverage]) -
         "source_values": int(counts.sum()),
         "source_bytes": int(counts @ [np.dtype(column.dtype).itemsize for column in plan.info.columns]),
     }
+    if isinstance(plan.source.info.grid, Scattered):
+        record["scattered"] = True
     if not plan.given.deterministic:
         record["train_seconds"] = float(f"{sum(fit.seconds for fit in fits):.4g}")
     return record

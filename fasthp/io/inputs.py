@@ -127,10 +127,10 @@ def open_unmasked(path: str | Path, choices: Choices) -> Source:
     return _open(path, choices, None)
 
 
-def open_grid(path: str | Path) -> MapInfo:
-    """Return a file's grid and times, with no choice of variable or of other dimensions."""
-    with naming(path):
-        stored = find_stored_maps(path)[0]
+def open_grid(data: Any) -> MapInfo:
+    """Return the grid and times of a file or an xarray object, with no choice of variable or of other dimensions."""
+    with naming(_name_of(data)):
+        stored = find_stored_maps(data)[0]
         source, ordered = open_anyhow(stored, [stored.names().index(stored.parts()[0][0])])
         if not ordered:
             raise UnknownOrderingError("the map does not state its ordering: run `fasthp convert --ordering` on it")
@@ -152,7 +152,7 @@ def describe(path: str | Path) -> list[str]:
 
 
 def _open(data: Any, choices: Choices, mask: Any) -> Source:
-    with naming(f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)):
+    with naming(_name_of(data)):
         maps = find_stored_maps(data)
         named_all = any(find_column(stored.names(), ALL) is not None for stored in maps)
         if (list(choices.fields) == [ALL] and not named_all) or (choices.axis and not choices.fields):
@@ -294,6 +294,10 @@ def _open_mask(mask: Any, stored: StoredMap | None, choices: Choices) -> Source:
 
 def _as_fields(fields: Fields) -> tuple[str | int, ...]:
     return (fields,) if isinstance(fields, str | int | np.integer) else tuple(() if fields is None else fields)
+
+
+def _name_of(data: Any) -> str:
+    return f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)
 
 
 def _is_xarray(data: Any) -> bool:

@@ -23,12 +23,14 @@ from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
 from fasthp.models.interpolant import InterpolantArchitecture
 from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor
+from fasthp.models.noise import PREFIX as NOISE
+from fasthp.models.noise import Noise, noise_tensors, parse_noise
 from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.models.shared import SharedArchitecture
 from fasthp.models.shelf import Loader, Shelf, Shelved, ShelvedModel, Stack
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of
+from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of, with_chart
 
 FORMAT_VERSION = 3
 GRID_KINDS: dict[str | None, Callable[[dict[str, Any]], Architecture]] = {
@@ -42,7 +44,7 @@ NAME_BYTES = 90  # for a tensor in that list
 NUMBER_BYTES = 25  # in the record
 RECORD_KEY = "fasthp"
 LARGE_SERIES = 1 << 28  # bytes: the steps of a larger file are read when they are needed
-_UNSTACKED = ("valid.", "verbatim.", "motion", "background")  # the tensors that have no axis of keys
+_UNSTACKED = ("valid.", "verbatim.", "motion", "background", NOISE)  # the tensors that have no axis of keys
 _TYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8"}
 _TYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
 _TYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
@@ -59,6 +61,7 @@ class Contents:
     training: dict[str, Any]  # the settings and the course of the fit, for the record
     meanings: Sequence[Meaning]  # for each column
     verbatim: Mapping[int, Verbatim]  # by column
+    noise: Sequence[Noise] = ()  # for each step of a fit with variances
 
     @property
     def architecture(self) -> Architecture:
@@ -128,6 +131,7 @@ def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
     for place, mask in enumerate(runs):
         if not (contents.info.axes and place and torch.equal(mask, runs[place - 1])):
             tensors[f"valid.{place}"] = mask
+    tensors |= noise_tensors(contents.noise)
     normalisations = [keyframe.normalisation for keyframe in predictor.keyframes]
     record: dict[str, Any] = {
         "model": shape.name,
@@ -159,7 +163,9 @@ def _stacked(parts: Sequence[Any]) -> Any:
 
 def parse(tensors: Stored, record: dict[str, Any], device: torch.device) -> Contents:
     """Undo `serialise`. Nothing large is made before the tensors are known to be as large."""
-    info, shape = MapInfo.from_json(record["map"]), _architecture(record["model"], record["architecture"])
+    info = MapInfo.from_json(record["map"])
+    record = with_chart(record, info.grid)
+    shape = _architecture(record["model"], record["architecture"])
     precision, times = record.get("precision", "float32"), [float(time) for time in record.get("times", ())]
     require_choice("precision", precision, shape.precisions)
     pairs = _pairs(record.get("pairs", ()), len(info.columns))
@@ -187,8 +193,8 @@ def parse(tensors: Stored, record: dict[str, Any], device: torch.device) -> Cont
     motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
     meanings, verbatim = _meanings(record, info), _verbatim(tensors, record, info)
     predictor = Predictor(keyframes, times, motion, pairs, accumulations(meanings))
-    coverages = _coverages(tensors, info, device)
-    return Contents(info, predictor, coverages, precision, dict(record["training"]), meanings, verbatim)
+    coverages, noise = _coverages(tensors, info, device), parse_noise(tensors, info)
+    return Contents(info, predictor, coverages, precision, dict(record["training"]), meanings, verbatim, noise)
 
 
 def bytes_beside_tensors(
