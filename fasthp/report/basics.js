@@ -41,6 +41,7 @@ function drawChart(target, { data, layout }) {
     ...layout,
     xaxis: { ...layout.xaxis, ...axis },
     yaxis: { ...layout.yaxis, ...axis },
+    ...(layout.yaxis2 && { yaxis2: { ...layout.yaxis2, ...axis, zeroline: false } }),
     dragmode: scrolls ? false : "zoom",
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: themeColour("faint") },
     paper_bgcolor: "rgba(0,0,0,0)",

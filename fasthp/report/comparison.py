@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.evaluation.metrics import Errors, measure
 from fasthp.evaluation.neighbours import BLOCK
-from fasthp.io.source import Source, tile_pixels
+from fasthp.io.source import MapInfo, Source, tile_pixels
 from fasthp.progress import Progress
 from fasthp.report.pairing import Pairing
 from fasthp.report.regions import Regions, regions_at
@@ -31,10 +31,10 @@ MOST_DRAWN = 12  # fields; each adds a megabyte or two to the page
 class Tally:
     """Sums are in units of `_bound`, a power of two above every error so far, so the range need not be known."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, fields: int = 1) -> None:
         self.by_step = [Errors()] * steps
         self.known = 0  # values of the input, whether the result has them or not
-        self.regions = Regions()
+        self.regions = Regions(fields)
         self._bound = 0.0
         self._bins = np.zeros(2 * _FINE_BINS)
         self._bands = np.zeros((3, BANDS))  # area, and its products with the error and the squared error
@@ -135,19 +135,29 @@ class KeptStep:
 @dataclass(frozen=True)
 class Comparison:
     tallies: Sequence[Tally]  # one for each field
-    kept: Sequence[KeptStep]  # for the first MOST_DRAWN of them
+    kept: Mapping[int, KeptStep]  # for those that are drawn
     read_seconds: float  # spent on reading, decoding or evaluating the result
+
+
+def drawn_columns(info: MapInfo) -> list[int]:
+    """Return all columns or, of too many, as many of each variable as there is room for, spread along its axes."""
+    if len(info.columns) <= MOST_DRAWN:
+        return list(range(len(info.columns)))
+    variables = info.variables[:MOST_DRAWN]
+    each = MOST_DRAWN // len(variables)
+    return sorted({own[int((part + 0.5) * len(own) / each)] for _, own, _ in variables for part in range(each)})
 
 
 def compare(pair: Pairing, shown_step: int, window: Extent, files: ExitStack, *, progress: bool) -> Comparison:
     """The temporary files of the result's `kept` last as long as `files`."""
     info, seconds = pair.truth.info, 0.0
     dtype = np.result_type(info.read_dtype, pair.result.info.read_dtype)
-    tallies = [Tally(info.steps) for _ in info.columns]
-    kept = [KeptStep(info.grid, pair.truth.at(shown_step).tiles, dtype, files) for _ in info.columns[:MOST_DRAWN]]
+    tallies = [Tally(info.steps, len(info.columns)) for _ in info.columns]
+    shown_tiles = pair.truth.at(shown_step).tiles
+    kept = {column: KeptStep(info.grid, shown_tiles, dtype, files) for column in drawn_columns(info)}
     with Progress("comparing", info.steps * len(pair.truth.tiles) * TILE, shown=progress) as bar:
         for step, truth in enumerate(pair.truth.steps()):
-            result = _TileReader(pair.result, step)
+            result = TileReader(pair.result, step)
             for start, stop in truth.blocks():
                 tiles = truth.tiles[start:stop]
                 truths = truth.read(start, stop).reshape(len(tallies), -1)
@@ -158,14 +168,14 @@ def compare(pair: Pairing, shown_step: int, window: Extent, files: ExitStack, *,
                 for column, tally in enumerate(tallies):
                     tally.add(step, truths[column], results[column], areas, bands)
                     tally.regions.add(truths[column], results[column], areas, regions)
-                    if step == shown_step and column < len(kept):
+                    if step == shown_step and column in kept:
                         kept[column].append(truths[column], results[column])
                 bar.advance(len(pixels))
             seconds += result.seconds
     return Comparison(tallies, kept, seconds)
 
 
-class _TileReader:
+class TileReader:
     """Reads one step at another map's tiles, which rise from call to call. Each block is read at most once."""
 
     def __init__(self, source: Source, step: int) -> None:

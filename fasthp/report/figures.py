@@ -1,6 +1,7 @@
 """A report's figures, as JSON can hold them. docs/report.md lists the keys."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,7 @@ def result_figures(given: Any, result: Result, of_input: Figures, comparison: Co
     curve = training.get("pass_errors")
     curve = [error for error in curve if _number(error) is not None] if isinstance(curve, list) else []
     return figures | {
+        "value_bytes": value_bytes,
         "compression_ratio": _ratio(value_bytes, size),
         "bits_per_value": _ratio(size and 8 * size, values),
         "read_seconds": read_seconds,
@@ -95,17 +97,19 @@ def result_figures(given: Any, result: Result, of_input: Figures, comparison: Co
     }
 
 
-def plain(value: Any) -> Any:
-    """Return lists for arrays, None for what is not finite, and text that UTF-8 can hold."""
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, dict):
-        return {plain(key): plain(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(entry) for entry in value]
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def axis_figures(info: MapInfo, tallies: Sequence[Tally]) -> dict[str, Figures]:
+    """Return the errors of each variable along its longest axis, over all of its others."""
+    profiles = {}
+    for name, columns, axes in (variable for variable in info.variables if variable.axes):
+        number = max(axes, key=lambda number: len(info.axes[number].values))
+        axis = info.axes[number]
+        errors = [Errors()] * len(axis.values)
+        for column in columns:
+            errors[info.columns[column].places[number] or 0] += tallies[column].errors
+        about = {"axis": axis.name, "axis_unit": axis.unit, "spacing": axis.spacing, "values": axis.values}
+        lines = {key: [getattr(each, key) for each in errors] for key in ("rmse", "bias", "max_error")}
+        profiles[name] = about | {"unit": info.columns[columns[0]].unit} | lines
+    return profiles
 
 
 def _error_figures(errors: Errors, worst: Figures | None) -> Figures:

@@ -16,7 +16,7 @@ from fasthp.field import Field, load_field
 from fasthp.io.cf.record import Coordinate, Record
 from fasthp.io.files import is_model, is_url
 from fasthp.io.inputs import open_data
-from fasthp.io.source import MapInfo, Source, Times, is_numeric
+from fasthp.io.source import Column, MapInfo, Source, Times, is_numeric
 from fasthp.io.table import UnknownOrderingError, list_columns
 from fasthp.io.times import format_time, has_dates
 from fasthp.sphere.grids import Healpix, same_pixels
@@ -52,7 +52,13 @@ def shared_names(names: Sequence[str], others: Sequence[str]) -> list[str]:
 
 
 def column_names(info: MapInfo) -> list[str]:
-    return [column.name for column in info.columns]
+    """Return each column's name in its file, which the levels of a variable share."""
+    return [column.title or column.name for column in info.columns]
+
+
+def field_names(info: MapInfo) -> list[str]:
+    """As `column_names`, with each variable once."""
+    return [name for name, column in zip(column_names(info), info.columns, strict=True) if _is_first(column)]
 
 
 def times_of(info: MapInfo) -> Times | None:
@@ -68,6 +74,10 @@ def single_values(info: MapInfo) -> dict[str, object]:
     """Return the coordinates that have one value, such as a selected level, as --select would give them."""
     coordinates = Record.from_json(info.dataset).coordinates
     return {name: _label(coordinate) for name, coordinate in coordinates.items() if coordinate.values.size == 1}
+
+
+def _is_first(column: Column) -> bool:
+    return bool(column.title) or not any(column.places)
 
 
 def _is_unset(value: object) -> bool:
@@ -95,14 +105,14 @@ def _open_result(result: Any, asked: Keywords, device: str | torch.device | None
 
 def _open_input(data: Any, asked: Keywords, result: Result) -> tuple[Source, Keywords]:
     """Take the result's own fields; or else those of them that the input has; or else the input's default."""
-    names, own = column_names(result.held.info), []
+    names, own = field_names(result.held.info), []
     best = _best_match(data, asked, result, names)
-    if best is not None and shared_names(column_names(best[0].info), names):
+    if best is not None and shared_names(field_names(best[0].info), names):
         return best
     with suppress(InputError):
-        own = shared_names(column_names(open_data(data, **asked | {"field": None}, all_fields=True).info), names)
+        own = shared_names(field_names(open_data(data, **asked | {"field": None}, all_fields=True).info), names)
     if best is not None and own:
-        wanted = ", ".join(column_names(best[0].info))
+        wanted = ", ".join(field_names(best[0].info))
         raise InputError(f"the result has no field {wanted}: it has {list_columns(names)}")
     attempts = [{"field": own or names} | asked, asked] if is_path(data) or own else [asked]
     return best or next(_attempt(data, attempts))

@@ -6,6 +6,7 @@ import numpy as np
 _NSIDE = 4  # a region is one of its pixels, about 15 degrees wide
 _COUNT = 12 * _NSIDE**2
 _SAMPLED = 2048  # values a region, for its quartiles
+_FULLY_SAMPLED, _LEAST_SAMPLED = 12, 64  # fields, and values a region
 _FEWEST = 8  # values, below which quartiles mean little
 
 
@@ -16,7 +17,9 @@ def regions_at(theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
 class Regions:
     """Adds up one field's pieces. Errors are squared in units of their region's largest, as maps span any range."""
 
-    def __init__(self) -> None:
+    def __init__(self, fields: int = 1) -> None:
+        """With many `fields`, each keeps a smaller sample."""
+        self._sampled = min(max(_SAMPLED * _FULLY_SAMPLED // fields, _LEAST_SAMPLED), _SAMPLED)
         self._areas, self._norms, self._values, self._zeros = np.zeros((4, _COUNT))
         # Each nonzero value draws a key, its region plus a random fraction. A region keeps its lowest.
         self._random = np.random.default_rng(0)
@@ -39,7 +42,7 @@ class Regions:
         drawn = (keys < self._cutoffs[regions]) & (truth != 0)
         self._sample.append(np.stack([keys[drawn], truth[drawn]]))
         self._held += int(drawn.sum())
-        if self._held > 2 * _SAMPLED * _COUNT:
+        if self._held > 2 * self._sampled * _COUNT:
             self._thin()
 
     def worst(self) -> dict[str, float] | None:
@@ -62,9 +65,9 @@ class Regions:
         sample = sample[:, np.argsort(sample[0])]
         parts = np.split(sample, np.searchsorted(sample[0], np.arange(1, _COUNT)), 1)
         for region, part in enumerate(parts):
-            if part.shape[1] > _SAMPLED:
-                self._cutoffs[region] = part[0, _SAMPLED]
-        self._sample = [part[:, :_SAMPLED].copy() for part in parts]
+            if part.shape[1] > self._sampled:
+                self._cutoffs[region] = part[0, self._sampled]
+        self._sample = [part[:, : self._sampled].copy() for part in parts]
         self._held = sum(part.shape[1] for part in self._sample)
         return self._sample
 

@@ -1,6 +1,7 @@
 """Angular power spectra of an input, its result and their difference, under the one mask of what both know."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import healpy
@@ -9,7 +10,7 @@ import numpy as np
 from fasthp.evaluation.baselines import cubic
 from fasthp.evaluation.metrics import Errors
 from fasthp.report.comparison import KeptStep
-from fasthp.sphere.grids import Grid, Healpix, LatLon
+from fasthp.sphere.grids import Grid, Healpix, LatLon, Reduced
 
 TOLERANCE = 0.01
 FIRST_MULTIPOLE = 2
@@ -21,8 +22,8 @@ _MOST_SPLINE_PIXELS = 1 << 24
 def has_spectrum(grid: Grid) -> bool:
     """Regional grids and scattered points have none. A global grid may stop short of a pole, as ocean grids do."""
     if isinstance(grid, LatLon):
-        return grid.period is not None and grid.lats[0] - grid.lats[-1] > 90
-    return isinstance(grid, Healpix)
+        return grid.period is not None and grid.lats[0] - grid.lats[-1] > 90 and _resolution(grid)[1] >= FIRST_MULTIPOLE
+    return isinstance(grid, Healpix) or (isinstance(grid, Reduced) and has_spectrum(grid.full))
 
 
 def spectra(step: KeptStep, errors: Errors) -> dict[str, Any] | None:
@@ -33,22 +34,47 @@ def spectra(step: KeptStep, errors: Errors) -> dict[str, Any] | None:
     if not has_spectrum(step.grid) or not errors.pixels or not errors.std:
         return None
     nside, lmax = _resolution(step.grid)
-    if lmax < FIRST_MULTIPOLE:
-        return None
+
+    def transform(which: int, mean: float) -> tuple[np.ndarray, float]:
+        rings, known = _rings(step, which, mean, errors.std, nside)
+        return healpy.map2alm(rings, lmax, iter=0), float(known.mean())
+
     # The error is transformed in the result's place: it may be too small to survive a difference of transforms.
-    truth, share = _transform(step, 0, errors.mean, errors.std, nside, lmax)
-    error = _transform(step, 1, errors.bias, errors.std, nside, lmax)[0] if errors.rmse else np.zeros_like(truth)
-    if not share:
+    truth, share = transform(0, errors.mean)
+    error = transform(1, errors.bias)[0] if errors.rmse else np.zeros_like(truth)
+    return _powers(truth, error, share, errors.std) if share else None
+
+
+def polarised_spectra(steps: Sequence[KeptStep], errors: Sequence[Errors], *, iau: bool) -> dict[str, Any] | None:
+    """As `spectra`, for Q and U: EE and BB, where both are known. They keep their means, which are no monopole."""
+    scale = max(math.hypot(each.mean, each.std) for each in errors)
+    if not (has_spectrum(steps[0].grid) and all(each.pixels for each in errors) and scale):
         return None
+    nside, lmax = _resolution(steps[0].grid)
+
+    def transform(which: int) -> tuple[Sequence[np.ndarray], float]:
+        (q, has_q), (u, has_u) = (_rings(step, which, 0.0, scale, nside) for step in steps)
+        known = has_q & has_u
+        q *= known
+        u *= known
+        return healpy.map2alm_spin([q, np.negative(u, out=u) if iau else u], 2, lmax), float(known.mean())
+
+    (truths, share), (wrongs, _) = transform(0), transform(1)
+    modes = zip(("EE", "BB"), truths, wrongs, strict=True)
+    return {name: _powers(truth, error, share, scale) for name, truth, error in modes} if share else None
+
+
+def _powers(truth: np.ndarray, error: np.ndarray, share: float, scale: float) -> dict[str, Any]:
+    """From the coefficients, in units of `scale`, of maps that are known on this `share` of the sphere."""
     original, wrong, cross = healpy.alm2cl(truth), healpy.alm2cl(error), healpy.alm2cl(truth, error)
     excess = 2 * cross + wrong
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = 1 + np.where(np.abs(excess) < _ROUNDING, 0, excess / original)
-    exponent = 0 if 1e-100 < errors.std < 1e100 else round(math.log10(errors.std))  # squares must stay in range
-    factor = (errors.std / 10.0**exponent) ** 2 / share
+    exponent = 0 if 1e-100 < scale < 1e100 else round(math.log10(scale))  # squares must stay in range
+    factor = (scale / 10.0**exponent) ** 2 / share
     return {
         "right_to_multipole": highest_right(ratio),
-        "lmax": lmax,
+        "lmax": len(ratio) - 1,
         "sky_fraction": share,
         "unit_exponent": exponent,
         "original": original * factor,
@@ -66,6 +92,8 @@ def highest_right(ratio: np.ndarray) -> int | None:
 
 def _resolution(grid: Grid) -> tuple[int, int]:
     """Return the Nside of the transform and its highest multipole."""
+    if isinstance(grid, Reduced):
+        return _resolution(grid.full)
     if isinstance(grid, LatLon):
         resolved = round(180 / max(grid.step, (grid.lats[0] - grid.lats[-1]) / (len(grid.lats) - 1))) - 1
         if grid.size <= _MOST_SPLINE_PIXELS:
@@ -77,28 +105,36 @@ def _resolution(grid: Grid) -> tuple[int, int]:
     return nside, 3 * nside - 1
 
 
-def _transform(
-    step: KeptStep, which: int, mean: float, scale: float, nside: int, lmax: int
-) -> tuple[np.ndarray, float]:
-    """Return the coefficients of the truth (0) or the error (1), and the share of the sphere that is known."""
+def _rings(step: KeptStep, which: int, mean: float, scale: float, nside: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the truth (0) or the error (1) as a RING map that is zero where it is unknown, and where it is known."""
     grid = step.grid
     pieces = ((pixels, (values[which] - mean) / scale) for pixels, *values in step.pieces())
-    if isinstance(grid, LatLon) and grid.size <= _MOST_SPLINE_PIXELS:
+    regular = grid.full if isinstance(grid, Reduced) else grid
+    if isinstance(regular, LatLon) and regular.size <= _MOST_SPLINE_PIXELS:
         cells = np.full(grid.size, np.nan)
         for pixels, values in pieces:
             cells[pixels] = values
-        rings = _ring_map(cubic(grid, cells, Healpix(nside, nest=False)), nside)
+        if isinstance(grid, Reduced):
+            cells = np.concatenate([_lengthened(ring, regular.count) for ring in np.split(cells, grid.starts[1:-1])])
+        rings = _ring_map(cubic(regular, cells, Healpix(nside, nest=False)), nside)
         known = ~np.isnan(rings)
         rings[~known] = 0
-    else:
-        rings, counts = np.zeros(12 * nside**2), np.zeros(12 * nside**2, np.uint16)
-        for pixels, values in pieces:
-            places = _ring_pixels(grid, pixels, nside)
-            np.add.at(rings, places, values)
-            np.add.at(counts, places, np.uint16(1))
-        known = counts > 0
-        np.divide(rings, counts, out=rings, where=known)
-    return healpy.map2alm(rings, lmax, iter=0), float(known.mean())
+        return rings, known
+    rings, counts = np.zeros(12 * nside**2), np.zeros(12 * nside**2, np.uint16)
+    for pixels, values in pieces:
+        places = _ring_pixels(grid, pixels, nside)
+        np.add.at(rings, places, values)
+        np.add.at(counts, places, np.uint16(1))
+    known = counts > 0
+    return np.divide(rings, counts, out=rings, where=known), known
+
+
+def _lengthened(ring: np.ndarray, count: int) -> np.ndarray:
+    """Return a ring at `count` even longitudes: by its Fourier series, or if it has gaps, by the nearest points."""
+    from scipy.signal import resample
+
+    nearest = np.rint(np.arange(count) * len(ring) / count).astype(int) % len(ring)
+    return ring[nearest] if np.isnan(ring).any() else resample(ring, count)
 
 
 def _ring_map(stored: np.ndarray, nside: int) -> np.ndarray:

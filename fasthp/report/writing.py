@@ -1,37 +1,40 @@
-"""A whole report: open, compare, draw and write. Jinja escapes all text; only what was drawn here is markup."""
+"""A whole report: open, compare, draw and write."""
 
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import numpy as np
 import torch
-from plotly.offline import get_plotlyjs
 
 from fasthp import __version__
 from fasthp.errors import InputError
-from fasthp.io.files import atomic_output, format_size
+from fasthp.io.files import atomic_output
 from fasthp.io.inputs import Fields
-from fasthp.io.picture import shows_sky
 from fasthp.io.source import MapInfo, require_values
 from fasthp.io.times import find_steps, format_time
+from fasthp.models.pairs import find_pairs
 from fasthp.progress import Progress
 from fasthp.report import charts
-from fasthp.report.charts import Layer, globe
-from fasthp.report.comparison import MOST_DRAWN, Comparison, KeptStep, compare
+from fasthp.report.assets import page_template, plain
+from fasthp.report.comparison import Comparison, KeptStep, compare
 from fasthp.report.destinations import check_outputs
-from fasthp.report.figures import Figures, field_figures, hides_worst_region, input_figures, plain, result_figures
+from fasthp.report.figures import (
+    Figures,
+    axis_figures,
+    field_figures,
+    hides_worst_region,
+    input_figures,
+    result_figures,
+)
 from fasthp.report.opening import open_both
 from fasthp.report.pairing import Pairing, pair_up
-from fasthp.report.pictures import LAYERS, draw, palettes
-from fasthp.report.spectra import spectra
-from fasthp.report.views import CLOSE_UP_PIXELS, Extent, View, Views, find_extent
+from fasthp.report.rasters import SAMPLES, Raster, page_maps
+from fasthp.report.spectra import polarised_spectra, spectra
+from fasthp.report.views import Extent, Locator
+
+_MOST_NAMED = 6  # fields, in a note
 
 
 def write_report(
@@ -65,10 +68,10 @@ def write_report(
     info, held = pair.truth.info, opened.held.info
     step = _shown_step(info, time)
     require_values(pair.truth)
-    window = find_extent(pair.truth.at(step))
+    locator = Locator(pair.truth.at(step))
     with ExitStack() as files:
-        comparison = compare(pair, step, window, files, progress=progress)
-        fields = _fields(info, comparison, step, window, progress)
+        comparison = compare(pair, step, locator.window, files, progress=progress)
+        fields = _fields(info, comparison, step, locator.window, progress)
         of_input = input_figures(data, info, comparison)
         whole = mask is None and (len(info.columns), info.steps, info.npix) == (
             len(held.columns),
@@ -81,11 +84,13 @@ def write_report(
                 "input": of_input,
                 "result": result_figures(result, opened, of_input, comparison, whole=whole),
                 "shown_time": info.times and format_time(info.times.values[step], info.times),
-                "notes": _notes(pair, fields, model=opened.kind == "model" and not fill_gaps),
+                "notes": _notes(pair, fields, len(comparison.kept), model=opened.kind == "model" and not fill_gaps),
                 "fields": fields,
+                "pairs": _pairs(info, list(fields), comparison, step),
+                "by_axis": axis_figures(info, comparison.tallies),
             }
         )
-        page = render_page(figures, comparison.kept, Views(info.grid, window, shows_sky(info)))
+        page = render_page(figures, comparison.kept, locator)
     with ExitStack() as outputs:
         outputs.enter_context(atomic_output(output)).write_text(page, "utf-8")
         if json_path is not None:
@@ -106,10 +111,10 @@ def _fields(info: MapInfo, comparison: Comparison, step: int, window: Extent, pr
         raise InputError("the result has no value where the input has one (--fill-gaps scores a model in its gaps)")
     fields: dict[str, Figures] = {}
     with Progress("spectra", len(comparison.kept) * info.npix, shown=progress) as bar:
-        for place, (column, tally) in enumerate(zip(info.columns, comparison.tallies, strict=True)):
-            name = f"{column.name} ({place})" if column.name in fields else column.name
-            fields[name] = field_figures(column, tally, info, window)
-            if place < len(comparison.kept):
+        for place, (label, tally) in enumerate(zip(info.labels, comparison.tallies, strict=True)):
+            name = f"{label} ({place})" if label in fields else label
+            fields[name] = field_figures(info.columns[place], tally, info, window)
+            if place in comparison.kept:
                 spectrum = spectra(comparison.kept[place], tally.by_step[step])
                 hiding = {"hides_worst_region": hides_worst_region(fields[name])}
                 fields[name]["spectrum"] = spectrum and spectrum | hiding
@@ -117,56 +122,34 @@ def _fields(info: MapInfo, comparison: Comparison, step: int, window: Extent, pr
     return fields
 
 
-def _notes(pair: Pairing, fields: dict[str, Figures], *, model: bool) -> list[str]:
+def _pairs(info: MapInfo, names: list[str], comparison: Comparison, step: int) -> list[Figures]:
+    """Return EE and BB for each Q and U that are drawn."""
+    pairs = []
+    for *members, kind in find_pairs(info):
+        if kind != "wind" and all(member in comparison.kept for member in members):
+            errors = [comparison.tallies[member].by_step[step] for member in members]
+            if modes := polarised_spectra([comparison.kept[member] for member in members], errors, iau=kind == "iau"):
+                pairs.append({"fields": [names[member] for member in members]} | modes)
+    return pairs
+
+
+def _notes(pair: Pairing, fields: dict[str, Figures], drawn: int, *, model: bool) -> list[str]:
     notes = list(pair.notes)
     if lacking := sum(figures["missing_in_result"] for figures in fields.values()):
         hint = "; --fill-gaps scores the model in its gaps too" if model else ""
         notes.append(f"the result lacks {lacking:,} of the input's values, which no figure counts{hint}")
     if hidden := [name for name, figures in fields.items() if hides_worst_region(figures)]:
+        named = ", ".join(hidden[:_MOST_NAMED]) + f" and {len(hidden) - _MOST_NAMED} more" * (len(hidden) > _MOST_NAMED)
+        notes.append(f"RMSE, PSNR and spectra follow the strongest regions of {named}: see the worst region")
+    if drawn < len(fields):
         notes.append(
-            f"RMSE, PSNR and spectra follow the strongest regions of {', '.join(hidden)}: see the worst region"
+            f"{drawn} of the {len(fields):,} fields have maps and spectra: choose others with --field or --select"
         )
-    if len(fields) > MOST_DRAWN:
-        notes.append(f"only the first {MOST_DRAWN} fields have maps, charts and spectra: choose others with --field")
     return notes
 
 
-def render_page(figures: dict[str, Any], kept: Sequence[KeptStep], views: Views) -> str:
-    """Draw the report's `figures`, with maps of the first fields from `kept`."""
-    sections: list[dict[str, Any]] = []
-    layers: list[Layer] = []
-    mesh = views.pixels_at(*views.mesh)
-    for (name, field), step in zip(figures["fields"].items(), kept, strict=False):
-        sections.append(
-            {"name": name, "field": field, "maps": _pictures(step, views.overview)} | _close_up(step, views)
-        )
-        colours = palettes(step.at(views.overview.pixels))
-        layers += map(Layer, (f"{name}: {layer.lower()}" for layer in LAYERS), colours, step.at(mesh))
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"number": format_number, "size": format_size, "count": "{:,.0f}".format}
-    environment.policies["json.dumps_kwargs"] = {"allow_nan": False}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    drawn = {"sections": sections, "globe": globe(views, layers), "charts": charts, "plotly": get_plotlyjs()}
-    return template.render(report=figures, sky=views.sky, **drawn)
-
-
-def format_number(value: float | None) -> str:
-    if value is None:
-        return "n/a"
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
-
-
-def _pictures(step: KeptStep, view: View) -> list[tuple[str, str]]:
-    layers = step.at(view.pixels)
-    return list(zip(LAYERS, map(partial(draw, view), layers, palettes(layers)), strict=True))
-
-
-def _close_up(step: KeptStep, views: Views) -> dict[str, Any]:
-    if not views.hides_pixels or step.worst is None:
-        return {"close_up": None}
-    theta, phi = views.grid.centres(np.array([step.worst]))
-    lon, lat = math.degrees(phi[0]), 90 - math.degrees(theta[0])
-    place = {"lon": lon, "lat": lat, "width": CLOSE_UP_PIXELS * views.window.pixel}
-    return {"close_up": place | {"maps": _pictures(step, views.close_up(lon, lat))}}
+def render_page(figures: Figures, kept: Mapping[int, KeptStep], locator: Locator) -> str:
+    """Draw the report's `figures`, with maps of the fields in `kept`."""
+    fields, whole = list(figures["fields"].items()), Raster(locator, locator.window, SAMPLES)
+    maps = {fields[place][0]: page_maps(step, locator, whole, fields[place][1]["unit"]) for place, step in kept.items()}
+    return page_template("fasthp.report").render(report=figures, maps=maps, charts=charts)
