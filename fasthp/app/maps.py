@@ -1,7 +1,7 @@
 """A file that is open in the app: what can be chosen of it, and its values at any pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,7 @@ from fasthp.errors import InputError
 from fasthp.evaluation.metrics import measure
 from fasthp.field import Field, load_field
 from fasthp.io.files import is_model, naming
-from fasthp.io.inputs import _find_maps as find_maps
-from fasthp.io.inputs import open_data
+from fasthp.io.inputs import find_stored_maps, open_data
 from fasthp.io.source import MapInfo, Source
 from fasthp.io.table import StoredMap
 from fasthp.io.times import format_time
@@ -90,7 +89,7 @@ class Opened:
     def _open(self, mask_path: Path | None) -> Source:
         choice = self.choice
         with naming(self.name):
-            maps = find_maps(self.path)
+            maps = find_stored_maps(self.path)
             options = _field_options(maps)
         _, stored, fields = options[choice.field]
         if choice.mask is not None and choice.mask not in stored.names():
@@ -197,14 +196,7 @@ def values_at(
     if not isinstance(values, Field):
         return held_step(values, step).at(pixels, columns)
     time = values.info.times and values.info.times.values[step]
-    batches = torch.from_numpy(pixels).to(values.device).split(values.model.batch_size)
+    batches = torch.from_numpy(pixels).to(values.device).split(values.batch_size)
     with torch.no_grad():
         parts = [values.at(Pixels(grid or values.info.grid, some, 1), time, fill)[columns] for some in batches]
     return torch.cat(parts, 1).cpu().numpy()
-
-
-def in_precision(field: Field, precision: str) -> Field:
-    """Return a copy of a finished field that is rounded anew when it is saved."""
-    predictor = field.contents.predictor
-    keyframes = [keyframe._replace(model=keyframe.model.copy()) for keyframe in predictor.keyframes]
-    return Field(replace(field.contents, predictor=replace(predictor, keyframes=keyframes), precision=precision))

@@ -11,7 +11,7 @@ import torch
 from fasthp.app.budget import SWEPT_BITS, Options, cost, default_options, grid_menus, read_options, size_for
 from fasthp.app.folder import Folder, save
 from fasthp.app.frames import Dots, Frame, Wanted, make_frame
-from fasthp.app.maps import Choice, Opened, Values, in_precision, open_result
+from fasthp.app.maps import Choice, Opened, Values, open_result
 from fasthp.app.runs import Run, Worker, score
 from fasthp.errors import InputError, require_choice
 from fasthp.field import Field
@@ -22,6 +22,7 @@ from fasthp.report.writing import write_report
 
 DEMO = "demo_sky.fits"
 _NO_RESULT = {"failed": "This run failed", "cancelled": "This run was stopped before it had a result"}
+_WAITING = "Getting ready. The very first run also compiles, for about a minute"
 
 Reply = dict[str, Any] | None
 
@@ -134,7 +135,7 @@ class Session:
         if (number, run) != (self.maps[opened]["number"], shown and shown.number):
             return None
         if wanted.layers == ["Original"] or shown is None or not (shown.snapshot or shown.status == "finished"):
-            why = "Press Start to fit this map" if shown is None else _NO_RESULT.get(shown.status, "Getting ready")
+            why = "Press Start to fit this map" if shown is None else _NO_RESULT.get(shown.status, _WAITING)
             return make_frame(opened, why, np.zeros(len(opened.info.columns)), dots, wanted)
         with self.worker.turns.guest():
             result: Values | str = shown.snapshot or _NO_RESULT.get(shown.status) or self._result(shown)
@@ -216,7 +217,7 @@ class Session:
         require_choice("precision", precision, run.precisions)
         model = self._result(run)
         assert isinstance(model, Field)
-        in_precision(model, precision).save(path)
+        model.rounded(precision).save(path)
         if run.opened.original is None:
             return None
         errors, _ = score(run.opened, open_result(path, self.device))

@@ -153,7 +153,7 @@ class Viewer {
   }
 
   async draw(panels, quickly) {
-    const began = performance.now(), moved = !this.drawn;
+    const began = performance.now();
     const drawn = (this.drawn ??= { projection: this.projection(), dots: new Map() });
     const area = drawn.projection.width * drawn.projection.height;
     const affordable = Math.sqrt((area * this.msAPixel) / (quickly ? HURRIED_MS : CALM_MS));
@@ -163,7 +163,9 @@ class Viewer {
     const dots = drawn.dots.get(step), frame = await this.supply(dots, panels.map((panel) => panel.layer));
     panels.forEach((panel) => panel.show(frame[panel.layer], dots));
     this.paint(panels);
-    if (moved) this.drawLines(drawn.projection);
+    const ruled = this.shown().map((panel) => this.style.graticule && Boolean(panel.values));
+    if (drawn.ruled !== String(ruled)) this.drawLines(drawn.projection.view, ruled);
+    drawn.ruled = String(ruled);
     this.frames++;
     const took = performance.now() - began, cost = (took * step ** 2) / area;
     this.msAPixel = (this.msAPixel + Math.min(cost, 4 * this.msAPixel)) / 2; // one slow frame may have read a file
@@ -176,16 +178,18 @@ class Viewer {
     this.point(this.pointed);
   }
 
-  drawLines(projection) {
-    const drawn = new Map(); // by width
-    for (const { stage, lines } of this.shown()) {
-      const { clientWidth: width, clientHeight: height } = stage, pen = penFor(lines, width, height);
-      const own = new Projection(projection.view, this.box, width, height);
-      if (drawn.has(width)) pen.drawImage(drawn.get(width), 0, 0, width, height);
-      else if (this.style.graticule) own.drawGraticule(pen);
-      else own.drawRim(pen);
-      drawn.set(width, lines);
-    }
+  // `ruled` tells which of the panels get a graticule.
+  drawLines(view, ruled) {
+    const drawn = new Map(); // panels that are alike share one drawing
+    this.shown().forEach(({ stage, lines }, place) => {
+      const { clientWidth: width, clientHeight: height } = stage, kind = `${width} ${ruled[place]}`;
+      if (!width) return;
+      const pen = penFor(lines, width, height), projection = new Projection(view, this.box, width, height);
+      if (drawn.has(kind)) pen.drawImage(drawn.get(kind), 0, 0, width, height);
+      else if (ruled[place]) projection.drawGraticule(pen);
+      else projection.drawRim(pen);
+      drawn.set(kind, lines);
+    });
   }
 
   // The original and the result keep one scale, so that they can be compared.
