@@ -119,16 +119,18 @@ def _open_input(data: Any, asked: Keywords, result: Result) -> tuple[Source, Key
 
 
 def _best_match(data: Any, asked: Keywords, result: Result, names: list[str]) -> tuple[Source, Keywords] | None:
-    """Of the maps that open, prefer the one on the result's grid, and then the one with its header."""
-    held, best, best_fits = result.held.info, None, (False, False)
+    """Of the maps that open, prefer the one on the result's grid, then with no other levels, then with its header."""
+    held, best, best_fits = result.held.info, None, (False, False, False)
     with suppress(InputError):
         for source, keywords in _attempt(data, _attempts(data, asked, result, names)):
-            fits = same_pixels(source.info.grid, held.grid), source.info.cards == held.cards
+            info = source.info
+            same_header = info.cards == held.cards or not isinstance(info.grid, Healpix)
+            fits = same_pixels(info.grid, held.grid), len(info.columns) <= len(held.columns), same_header
             if "nest" in keywords and "nest" not in asked and not fits[0]:
                 continue  # the result's ordering says nothing of another map's
             if best is None or fits > best_fits:
                 best, best_fits = (source, keywords), fits
-            if all(fits) or not isinstance(source.info.grid, Healpix):  # later attempts are for HEALPix alone
+            if all(fits[1:]) and (fits[0] or not isinstance(info.grid, Healpix)):  # only HEALPix has grids to try
                 break
     return best
 
