@@ -1,6 +1,6 @@
 """How columns go into a file: each in its own type, with a mark for the integers that are missing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fasthp.io.source import Source
 
-_CANDIDATES = 256  # numbers at the end of a type's range, of which the first unused one marks a gap
+_CANDIDATES = 256  # numbers at each end of a type's range, of which the first unused one marks a gap
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,17 @@ class Storage:
         return np.ma.filled(column.astype(self.dtype, copy=False), self.gap)
 
 
-def plan_storage(source: Source, *, length: int = 0) -> list[Storage]:
+def plan_storage(source: Source, *, length: int = 0, fills: Mapping[str, Any] | None = None) -> list[Storage]:
     """Choose each column's storage, which takes a pass over a map with integers.
 
-    A step that lists fewer than `length` pixels has gaps for the rest.
+    A step that lists fewer than `length` pixels has gaps for the rest. A column that uses one of `fills`, by a type's
+    code such as "i2", gets a mark too, so that readers do not take that number for one.
     """
     dtypes = [np.dtype(column.dtype) for column in source.info.columns]
     surveys: dict[int, _Survey] = {}
     for _, own, _ in source.info.variables:  # the columns of one variable share a mark
         if dtypes[own[0]].kind != "f":
-            surveys |= dict.fromkeys(own, _Survey(dtypes[own[0]]))
+            surveys |= dict.fromkeys(own, _Survey(dtypes[own[0]], (fills or {}).get(dtypes[own[0]].str[1:])))
     for step in source.steps() if surveys else ():
         listed = 0
         for block in step.blocks():
@@ -70,21 +71,20 @@ def stored_rows(
 class _Survey:
     """Whether a column of integers or truth values has gaps, and which numbers are free to mark them."""
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self._dtype, self.has_gaps = dtype, False
+    def __init__(self, dtype: np.dtype, fill: int | None) -> None:
+        self._dtype, self._fill, self.has_gaps = dtype, fill, False
         self._marked = np.dtype(np.uint8) if dtype.kind == "b" else dtype
         limits = np.iinfo(self._marked)
-        low = limits.min if limits.min else limits.max + 1 - _CANDIDATES
-        self._range = low, low + _CANDIDATES - 1
-        self._free = set(range(low, low + _CANDIDATES)) - {0}
+        self._inner = limits.min + _CANDIDATES - 1, limits.max - _CANDIDATES + 1
+        self._free = {*range(limits.min, self._inner[0] + 1), *range(self._inner[1], limits.max + 1)} - {0}
 
     def add(self, column: np.ndarray) -> None:
         self.has_gaps |= bool(np.ma.is_masked(column))
         values = np.ma.compressed(column)
-        self._free -= set(np.unique(values[(values >= self._range[0]) & (values <= self._range[1])]).tolist())
+        self._free -= set(np.unique(values[(values <= self._inner[0]) | (values >= self._inner[1])]).tolist())
 
     def storage(self) -> Storage:
-        if not self.has_gaps:
+        if not self.has_gaps and (self._fill is None or self._fill in self._free):
             return Storage(self._dtype)
         if self._free:
             return Storage(self._marked, max(self._free, key=abs))

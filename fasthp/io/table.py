@@ -5,7 +5,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -275,6 +275,10 @@ class Choices:
                 raise InputError(f"the column {names[place]} is chosen twice")
         return places
 
+    def without_ordering(self, nest: bool) -> "Choices":
+        """Drop the flag that a converted file needed: its store, in another order, does not contradict it."""
+        return replace(self, ordering=None) if self.ordering == ordering_name(nest).lower() else self
+
     def require_no_selection(self) -> None:
         if self.select and not self.lenient:
             raise InputError("the map has no extra dimension: leave out --select")
@@ -350,7 +354,6 @@ class StoredMap(ABC):
     number: int | None = None  # the HDU of a FITS file, or the part of a GRIB file that has several
     number_name = "part"
     first_is_default = False  # or else several columns need a choice
-    ordering: str | None  # as the file states it
 
     @abstractmethod
     def names(self) -> list[str]:

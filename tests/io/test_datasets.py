@@ -1,7 +1,6 @@
-"""Reading NetCDF, Zarr, GRIB and xarray objects. What is written from them is in test_io_layouts.py."""
+"""Reading NetCDF, Zarr, GRIB and xarray objects. What is written from them is in test_layouts.py."""
 
 import json
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ from fasthp.io.cf.output_axes import in_user_order
 from fasthp.io.inputs import describe, open_data, open_grid, open_map
 from fasthp.io.source import Axis, MapInfo, Times, read_whole
 from fasthp.io.writers import write_map
-from fasthp.sphere.grids import Scattered
 from tests.helpers import to_array
 
 LATS, LONS = np.arange(90, -91, -15.0), np.arange(0, 360, 15.0)
@@ -256,16 +254,6 @@ def test_healpix_series_of_a_climate_model(tmp_path, suffix):
     xr.testing.assert_identical(xr.load_dataset(tmp_path / f"out{suffix}", decode_times=False), expected)
 
 
-def test_curvilinear_grid_is_read_as_points(tmp_path):
-    lat, lon = np.random.default_rng(0).uniform(-80, 80, (2, 5, 6))
-    lat[0, 0] = np.nan
-    coords = {"nav_lat": (("y", "x"), lat), "nav_lon": (("y", "x"), lon)}
-    source = open_map(save(xr.Dataset({"t": (("x", "y"), field(lat, lon).T)}, coords), tmp_path))
-    assert isinstance(source.info.grid, Scattered) and (source.info.npix, offset(source)) == (29, 0)
-    write_map(source, tmp_path / "out.nc")
-    assert offset(open_map(tmp_path / "out.nc")) == 0
-
-
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
@@ -373,7 +361,7 @@ def test_grib_with_several_kinds_of_level(tmp_path):
     assert_array_equal(read_whole(open_map(path, fields="t", select={"isobaricInhPa": 850})), 851)
     assert_array_equal(read_whole(open_map(path, fields="u10")), 11)
     assert "isobaricInhPa: 850, 500" in "".join(describe(path))
-    with pytest.raises(InputError, match="several parts"):
+    with pytest.raises(InputError, match="several variables"):
         open_map(path)
     assert list(tmp_path.iterdir()) == [path]
     path.write_bytes(path.read_bytes()[:-20])
@@ -382,14 +370,11 @@ def test_grib_with_several_kinds_of_level(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_real_files_come_back_as_they_are(data_dir, tmp_path):
+def test_real_files_come_back_whole(data_dir, tmp_path):
     for number, path in enumerate(sorted((data_dir / "latlon").iterdir())):
-        if re.search("reduced_gaussian|levels|depths", path.name):  # read as points, or a level at a time
+        if path.suffix == ".grib":  # see test_grib.py
             continue
         assert "latitude-longitude" in describe(path)[1]
-        output = tmp_path / f"{number}{'.zarr' if path.suffix == '.grib' else '.nc'}"
-        write_map(open_map(path, all_fields=True), output)
+        write_map(open_map(path, all_fields=True), tmp_path / f"{number}.nc")
         dates = {"decode_times": path.name != "coads_monthly.nc"}  # xarray refuses its year 0
-        original = xr.load_dataset(path, **dates, **({"indexpath": ""} if path.suffix == ".grib" else {}))
-        original.attrs.pop("history" if path.suffix == ".grib" else "", None)
-        xr.testing.assert_identical(xr.load_dataset(output, **dates), original)
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / f"{number}.nc", **dates), xr.load_dataset(path, **dates))

@@ -92,7 +92,8 @@ def test_the_coordinates_of_another_file(climate, tmp_path):
     plain = MapInfo(like.grid, (Column("T"),))
     other = written(counting(on_axes_of(plain, like)), tmp_path)
     assert_array_equal(other["T"], [[3, 4, 5], [0, 1, 2]])
-    xr.testing.assert_identical(other.y_bnds, climate.y_bnds.drop_vars("crs", errors="ignore"))
+    xr.testing.assert_identical(other.y_bnds.drop_vars("crs"), climate.y_bnds)
+    assert other["T"].grid_mapping == "crs"
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])

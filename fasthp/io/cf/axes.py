@@ -1,75 +1,34 @@
-"""Which dimensions of a variable are space and time, and the grids that latitudes and longitudes make."""
+"""The grids and axes that the values of coordinates make."""
 
 import math
 import re
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cf.variables import Group, Variable
-from fasthp.io.source import check_grid, check_points, evenly_spaced, is_numeric
-from fasthp.sphere.grids import LatLon, Scattered
+from fasthp.io.source import check_grid, check_points, is_numeric
+from fasthp.sphere.grids import MAX_RINGS, LatLon, Reduced, Scattered
+from fasthp.sphere.records import evenly_spaced
 
-Flips = tuple[slice, slice]  # take [latitudes, longitudes] to storage order, and back
+Order = tuple[slice, slice | np.ndarray]  # takes a file's [latitudes, longitudes] to storage order
 
-_UNITS = {"latitude": r"degrees?[ _]?n(orth)?", "longitude": r"degrees?[ _]?e(ast)?"}
-_NAMES = {"latitude": r"(nav_|c|x)?lat(itude)?s?", "longitude": r"(nav_|c|x)?lon(g|gitude)?s?"}
-_TIME_NAME = r".*time.*|t|date|step|hour|day|dayofyear|month|year"
 _ROUNDING = 0.1  # of a step: some files give longitudes to two decimals
 
 
-@dataclass(frozen=True)
-class Space:
-    """The dimensions over which a variable is a map. With no latitude and longitude, it is one of HEALPix cells."""
-
-    sizes: dict[str, int]  # in storage order
-    lat: Variable | None = field(default=None, compare=False)
-    lon: Variable | None = field(default=None, compare=False)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.sizes.values())
-
-    @property
-    def is_grid(self) -> bool:
-        """Whether latitude and longitude each have a dimension of their own."""
-        return self.lat is not None and len(self.lat.dims) == 1 and len(self.sizes) == 2
+def degrees_per(unit: str) -> float:
+    """Return the degrees north or east in one unit of a latitude or longitude."""
+    if unit.strip().lower().startswith("rad"):
+        return 180 / math.pi
+    return -1.0 if re.fullmatch(r"(deg(rees?)?|°)?[ _]?(w(est)?|s(outh)?)", unit.strip(), re.I) else 1.0
 
 
-def role(variable: Variable) -> str | None:
-    """Return "latitude" or "longitude" for a variable that is one."""
-    if not is_numeric(variable.dtype) or variable.text("standard_name").startswith(("grid_", "projection_")):
-        return None
-    for name, units in _UNITS.items():
-        stated = variable.text("standard_name") == name or re.fullmatch(units, variable.text("units"), re.I)
-        if stated or (re.fullmatch(_NAMES[name], variable.name, re.I) and not variable.text("grid_mapping")):
-            return name
-    return None
-
-
-def find_space(variable: Variable, places: list[Variable]) -> Space | None:
-    """Return where a variable lies, by those of `places`, the file's latitudes and longitudes, that it spans."""
-    spanned = [place for place in places if place.dims and place.sizes.items() <= variable.sizes.items()]
-    spanned.sort(key=lambda place: (len(place.dims), place.name not in variable.dims))
-    lat, lon = (next((place for place in spanned if role(place) == name), None) for name in _UNITS)
-    if lat is None or lon is None or not (lat.dims == lon.dims or len(lat.dims) == len(lon.dims) == 1):
-        return None
-    return Space(lat.sizes | lon.sizes, lat, lon)
-
-
-def degrees(variable: Variable) -> np.ndarray:
-    values = variable.floats()
-    return np.degrees(values) if variable.text("units").startswith("rad") else values
-
-
-def latlon_grid(lats: np.ndarray, lons: np.ndarray, *, means: bool = False) -> tuple[LatLon, Flips]:
+def latlon_grid(lats: np.ndarray, lons: np.ndarray, *, means: bool = False) -> tuple[LatLon, Order]:
     """Return the grid of these axes, in degrees. Spacing that is even but for rounding is made exactly even."""
     if not (np.isfinite(lats).all() and np.isfinite(lons).all()):
         raise InputError("some latitudes or longitudes are missing")
-    lons = np.unwrap(lons, period=360)
-    flips = slice(None, None, -1 if lats[0] < lats[-1] else 1), slice(None, None, -1 if lons[0] > lons[-1] else 1)
-    lats, lons = lats[flips[0]], lons[flips[1]]
+    rows, (lons, columns) = slice(None, None, -1 if lats[0] < lats[-1] else 1), _eastwards(lons.astype(np.float64))
+    lats = lats.astype(np.float64)[rows]
     lats = np.where(np.abs(lats) < 90.001, lats.clip(-90, 90), lats)
     even = evenly_spaced(lats[0], lats[-1], len(lats))
     if np.abs(lats - even).max() < 1e-3 * (even[0] - even[1]):
@@ -81,7 +40,43 @@ def latlon_grid(lats: np.ndarray, lons: np.ndarray, *, means: bool = False) -> t
         step = 360 / round(360 / step)
     grid = LatLon(tuple(lats.tolist()), float(lons[0]), step, len(lons), means)
     check_grid(grid)
-    return grid, flips
+    return grid, (rows, columns)
+
+
+def _eastwards(lons: np.ndarray) -> tuple[np.ndarray, slice | np.ndarray]:
+    """Return rising longitudes, and their places. A region across the end of their range may come in two halves."""
+    lons = np.unwrap(lons, period=360)
+    columns = slice(None, None, -1 if min(np.diff(lons), key=abs) < 0 else 1)
+    steps = np.diff(lons[columns]) % 360
+    if steps.max() <= 1.5 * steps.min():
+        return lons[columns], columns
+    places = np.roll(np.arange(len(lons))[columns], -1 - steps.argmax())
+    return np.unwrap(lons[places], period=360), places
+
+
+def undone(order: Order) -> Order:
+    """Return the order that takes storage order to the file's."""
+    rows, columns = order
+    return rows, columns if isinstance(columns, slice) else np.argsort(columns)
+
+
+def reduced_grid(lats: np.ndarray, lons: np.ndarray, *, means: bool = False) -> Reduced | None:
+    """Return the grid of points that go round the whole globe, ring by ring from the north, if they do."""
+    starts = np.flatnonzero(np.diff(lats, prepend=np.inf))
+    counts = np.diff(starts, append=len(lats))
+    if not (4 <= len(starts) <= MAX_RINGS and (np.diff(lats[starts]) < 0).all() and np.abs(lats).max() <= 90):
+        return None
+    if counts.max() < 4:
+        return None
+    grid = Reduced(tuple(lats[starts].tolist()), tuple(counts.tolist()), means)
+    moved = (lons - reduced_degrees(grid)[1] + 180) % 360 - 180
+    return grid if np.abs(moved).max() < _ROUNDING * grid.full.step and grid.whole_sphere else None
+
+
+def reduced_degrees(grid: Reduced) -> tuple[np.ndarray, np.ndarray]:
+    """Return the latitude and the longitude of each point."""
+    lats, starts, counts = (np.repeat(each, grid.counts) for each in (grid.lats, grid.starts[:-1], grid.counts))
+    return lats, (np.arange(grid.size) - starts) * 360 / counts
 
 
 def scattered_grid(lats: np.ndarray, lons: np.ndarray) -> tuple[Scattered, np.ndarray]:
@@ -90,19 +85,15 @@ def scattered_grid(lats: np.ndarray, lons: np.ndarray) -> tuple[Scattered, np.nd
     known = np.flatnonzero(np.isfinite(lats) & np.isfinite(lons))
     if not len(known):
         raise InputError("no point has both a longitude and a latitude")
-    if (farthest := np.abs(lats[known]).max()) > 90.001:
+    lats, lons = (np.asarray(each[known], np.float64) for each in (lats, lons))
+    if (farthest := np.abs(lats).max()) > 90.001:
         raise InputError(f"a latitude of {farthest:g} is not between -90 and 90: are longitude and latitude swapped?")
-    return Scattered(np.radians(90 - lats[known]).clip(0, math.pi), np.radians(lons[known] % 360)), known
+    return Scattered(np.radians(90 - lats).clip(0, math.pi), np.radians(lons % 360)), known
 
 
-def holds_means(variable: Variable, space: Space) -> bool:
-    """Whether CF's `cell_methods` says that a value is a mean over its cell's area."""
-    spatial = {"area", "lat", "lon", "latitude", "longitude", *space.sizes}
-    methods = re.findall(r"((?:\w+:\s*)+)(\w+)", re.sub(r"\(.*?\)", "", variable.text("cell_methods")))
-    return any(method == "mean" and spatial & set(re.findall(r"\w+", names)) for names, method in methods)
-
-
-def is_time(dim: str, group: Group) -> bool:
-    own = group.variables.get(dim)
-    stated = own is not None and (" since " in own.text("units") or own.text("axis") == "T")
-    return stated or re.fullmatch(_TIME_NAME, dim, re.I) is not None
+def axis_values(labels: np.ndarray) -> tuple[Any, ...]:
+    """Return a coordinate as an axis has it. A float32 of 0.1 is 0.1, and places stand in for labels that repeat."""
+    numeric = is_numeric(labels.dtype)
+    values = tuple(float(str(label + 0)) if numeric else str(label) for label in labels)
+    usable = len(set(values)) == len(values) and (not numeric or np.isfinite(labels).all())
+    return values if usable else tuple(map(float, range(len(labels))))

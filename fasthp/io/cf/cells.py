@@ -1,12 +1,13 @@
 """HEALPix grids as easy.gems, CF and xdggs describe them."""
 
 import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cf.axes import Space, is_time
-from fasthp.io.cf.variables import Attributes, Group, Variable
+from fasthp.io.cf.variables import Array, Attributes, Dataset, read, sizes, text
 from fasthp.io.source import check_nside, ordering_name
 from fasthp.io.table import Choices, nside_of, whole_number
 from fasthp.sphere.grids import Healpix
@@ -17,65 +18,63 @@ _CELL_DIMENSION = r".*(cell|pix|face).*|values?"
 
 
 class Cells:
-    """What a group says of its HEALPix grid."""
+    """What a dataset says of the HEALPix grid of the variables that name one grid mapping, or none."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self.stated: Attributes = {}
-        for attributes in (group.attributes, *(variable.attributes for variable in group.variables.values())):
-            if describes_healpix(attributes):
-                self.stated |= attributes
-        ordering = self.stated.get("indexing_scheme", self.stated.get("healpix_order"))
-        self.ordering = None if ordering is None else str(ordering)
-        self.indexes = {name: variable for name, variable in group.variables.items() if _is_index(variable)}
-        # Beside a `cell_ids`, a `cell` may only count the entries.
-        self.index = max(self.indexes.values(), key=lambda variable: variable.name not in variable.dims, default=None)
+    def __init__(self, dataset: Dataset, variables: Sequence[Array], mapping: str) -> None:
+        self._dataset, self._indexes = dataset, [variable for variable in variables if is_index(variable)]
+        own = [v.attrs for v in variables if v.name == mapping and describes_healpix(v.attrs)]
+        statements = own or [held.attrs for held in (dataset, *variables) if describes_healpix(held.attrs)]
+        self.stated = bool(statements)
+        self._nsides = {nside for attributes in statements for nside in _stated_nsides(attributes)}
+        stated = [attributes.get(key) for attributes in statements for key in ("indexing_scheme", "healpix_order")]
+        self._orderings = {str(ordering).strip().lower().removesuffix("ed") for ordering in stated if ordering}
 
-    def space(self, variable: Variable) -> Space | None:
-        """Return the dimension of a variable that runs over cells."""
-        for dim, size in reversed(variable.sizes.items()):
-            if self.index is not None:
-                found = self.index.sizes == {dim: size}
-            else:
-                named = re.fullmatch(_CELL_DIMENSION, dim, re.I) is not None
-                if (nside := self._stated_nside()) is not None:
-                    found = named or size == 12 * nside**2
-                else:
-                    found = bool(nside_of(size)) and (named or len(variable.dims) == 1 or bool(self.stated))
-                found &= not is_time(dim, self._group)
-            if found:
-                return Space({dim: size})
-        return None
+    def indexes(self, dim: str) -> list[Array]:
+        """Return the lists of a dimension's cells. Beside a `cell_ids`, a `cell` may only count the entries."""
+        return sorted((index for index in self._indexes if index.dims == (dim,)), key=lambda index: index.name == dim)
 
-    def locate(self, space: Space, choices: Choices, *, is_sorted: bool = False) -> tuple[Healpix, np.ndarray | None]:
+    def dimensions(self, variable: Array) -> list[str]:
+        """Return those of a variable that may run over cells."""
+        if self._indexes:
+            return [dim for dim in sizes(variable) if self.indexes(dim)]
+        named = {dim: re.fullmatch(_CELL_DIMENSION, dim, re.I) is not None for dim in sizes(variable)}
+        if self._nsides:
+            return [dim for dim, size in sizes(variable).items() if named[dim] or nside_of(size) in self._nsides]
+        any_name = variable.ndim == 1 or self.stated
+        return [dim for dim, size in sizes(variable).items() if nside_of(size) and (named[dim] or any_name)]
+
+    def locate(self, dim: str, choices: Choices) -> tuple[Healpix, np.ndarray | None]:
         """Return the grid, and the pixel of each entry, or None for a full sky in order."""
-        nside = nside_of(space.size) if (stated := self._stated_nside()) is None else stated
+        for what, stated in ("Nside", self._nsides), ("ordering", self._orderings):
+            if len(stated) > 1:
+                listed = " and ".join(sorted(map(str, stated)))
+                raise InputError(f"the {what} is stated as {listed}: name the right `grid_mapping` in the variable")
+        size, indexes = self._dataset.sizes[dim], self.indexes(dim)
+        nside = min(self._nsides, default=nside_of(size))
         if nside is None:
-            raise InputError(f"no Nside is stated, and {space.size:,} cells are not a full sky: add healpix_nside")
-        grid = Healpix(nside, choices.nest(self.ordering))
+            raise InputError(f"no Nside is stated, and {size:,} cells are not a full sky: add healpix_nside")
+        grid = Healpix(nside, choices.nest(min(self._orderings, default=None)))
         check_nside(grid.nside, nest=grid.nest)
-        if space.size == grid.size and (self.index is None or is_sorted):
+        if size == grid.size and not indexes:
             return grid, None
-        if self.index is None or space.size > grid.size:
-            unlisted = " and no index of them" * (space.size < grid.size)
-            raise InputError(f"the map has {space.size:,} cells{unlisted}, but {grid} has {grid.size:,}")
-        pixels = self.index.read()
-        return grid, None if space.size == grid.size and np.array_equal(pixels, np.arange(grid.size)) else pixels
-
-    def _stated_nside(self) -> int | None:
-        for key in ("healpix_nside", "nside"):
-            if key in self.stated:
-                return whole_number(self.stated[key], key)
-        for key in ("refinement_level", "level"):
-            if key in self.stated:
-                level = whole_number(self.stated[key], key)
-                if not 0 <= level < 30:
-                    raise InputError(f"{key} is {level}, which is no HEALPix level")
-                return 1 << level
-        return None
+        if not indexes or size > grid.size:
+            unlisted = " and no index of them" * (size < grid.size)
+            raise InputError(f"the map has {size:,} cells{unlisted}, but {grid} has {grid.size:,}")
+        pixels = read(indexes[0])
+        return grid, None if size == grid.size and np.array_equal(pixels, np.arange(size)) else pixels
 
 
-def describes_healpix(attributes: Attributes) -> bool:
+def _stated_nsides(attributes: Mapping[Any, Any]) -> list[int]:
+    nsides = [whole_number(attributes[key], key) for key in ("healpix_nside", "nside") if key in attributes]
+    for key in ("refinement_level", "level"):
+        if key in attributes and not nsides:
+            if not 0 <= (level := whole_number(attributes[key], key)) < 30:
+                raise InputError(f"{key} is {level}, which is no HEALPix level")
+            nsides.append(1 << level)
+    return nsides
+
+
+def describes_healpix(attributes: Mapping[Any, Any]) -> bool:
     names = (str(attributes.get(key)) for key in ("grid_mapping_name", "grid_name"))
     return "healpix_nside" in attributes or "healpix" in names
 
@@ -94,7 +93,7 @@ def grid_attributes(grid: Healpix) -> tuple[Attributes, Attributes | None]:
     return crs | {"refinement_level": level}, {"grid_name": "healpix", "level": level, "indexing_scheme": scheme}
 
 
-def _is_index(variable: Variable) -> bool:
-    declared = variable.text("standard_name") == "healpix_index" or variable.text("grid_name") == "healpix"
-    named = variable.name in INDEX_NAMES and variable.dtype.kind in "iu" and not variable.text("grid_mapping")
-    return len(variable.dims) == 1 and (declared or named)
+def is_index(variable: Array) -> bool:
+    declared = text(variable, "standard_name") == "healpix_index" or text(variable, "grid_name") == "healpix"
+    named = variable.name in INDEX_NAMES and variable.dtype.kind in "iu" and not text(variable, "grid_mapping")
+    return variable.ndim == 1 and (declared or named)

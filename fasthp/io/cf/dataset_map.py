@@ -1,238 +1,290 @@
-"""Maps among the variables of a NetCDF file, a Zarr store, a GRIB file or an xarray object."""
+"""Maps among the variables of an xarray Dataset of stored numbers, be it from NetCDF, Zarr, GRIB or the user."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cf import axes
-from fasthp.io.cf.axes import Space
-from fasthp.io.cf.cells import Cells, describes_healpix
-from fasthp.io.cf.record import CARDS_KEY, MAX_COORDINATE_SIZE, NAME_KEY, Coordinate, Record
-from fasthp.io.cf.selection import TimeAxis, exact_values, list_values, select
+from fasthp.io.cf import winds
+from fasthp.io.cf.axes import degrees_per
+from fasthp.io.cf.cells import Cells, describes_healpix, is_index
+from fasthp.io.cf.record import CARDS_KEY, MAX_COORDINATE_SIZE, NAME_KEY, Coordinate, Record, fingerprint
+from fasthp.io.cf.selection import Selection, list_values, select
+from fasthp.io.cf.space import Places, Space, holds_means, is_axis
 from fasthp.io.cf.step_tables import Arrangement, StepReader, StepTable
-from fasthp.io.cf.variables import BOUNDS_KEYS, VALID_KEYS, Attributes, Group, Picks, Variable
-from fasthp.io.source import (
-    Axis,
-    Cards,
-    Column,
-    MapInfo,
-    Series,
-    Source,
-    along_axes,
-    check_columns,
-    check_points,
-    check_sides,
-    is_numeric,
+from fasthp.io.cf.variables import (
+    BOUNDS_KEYS,
+    VALID_KEYS,
+    Array,
+    Attributes,
+    Dataset,
+    Picks,
+    along,
+    exact_values,
+    floats,
+    map_coding,
+    sizes,
+    text,
 )
+from fasthp.io.source import Axis, Cards, Column, MapInfo, Series, Source, along_axes, check_columns, is_numeric
 from fasthp.io.table import Choices, StoredMap, TableMap, list_columns, nside_of
-from fasthp.sphere.grids import Grid, Healpix
+from fasthp.sphere.grids import Curvilinear, Grid, Healpix, LatLon, Reduced
 
 _PACKING_KEYS = {"scale_factor", "add_offset", "missing_value", "dtype", "least_significant_digit"}
 _RANGE_KEYS = {*VALID_KEYS, "actual_range", "unpacked_valid_range", "vmin", "vmax"}
 _LINK_KEYS = {"coordinates", "ancillary_variables", CARDS_KEY, NAME_KEY}
 
+OpenStep = Callable[[int], Source]
+
 
 class DatasetMap(StoredMap):
-    _name_key = NAME_KEY
-
-    def __init__(self, group: Group, kind: str, number: int | None = None) -> None:
-        self._group, self._cells, self.kind, self.number = group, Cells(group), kind, number
-        self.ordering = self._cells.ordering
-        bounds = {variable.text(key) for variable in group.variables.values() for key in BOUNDS_KEYS}
-        self._places = [v for v in group.variables.values() if axes.role(v) and v.name not in bounds]
-        described = {*group.coordinates, *self._cells.indexes, *(place.name for place in self._places)}
-        values = [v for v in group.variables.values() if v.name not in described and is_numeric(v.dtype)]
+    def __init__(self, dataset: Dataset, kind: str) -> None:
+        self._dataset, self.kind = dataset, kind
+        variables = [dataset[name] for name in dataset.variables]
+        self._places = Places(dataset, variables)
+        self._cells = cache(partial(Cells, dataset, variables))  # by the name of a grid mapping
+        described = [v.name in dataset.coords or v.name in self._places or is_index(v) for v in variables]
+        values = [v for v, is_place in zip(variables, described, strict=True) if not is_place and is_numeric(v.dtype)]
+        spaces = {v.name: (self._cell_space(v), self._places.space(v), self._cells_of(v).stated) for v in values}
         # Beside maps on latitudes and longitudes, a list of 12 or 48 numbers is no sky.
-        located = [] if self._cells.stated else [v for v in values if axes.find_space(v, self._places)]
-        self._maps = located or [variable for variable in values if self._cells.space(variable)]
+        found = {name: (cells if stated else None) or located for name, (cells, located, stated) in spaces.items()}
+        found = found if any(found.values()) else {name: cells for name, (cells, _, _) in spaces.items()}
+        self._spaces = {name: space for name, space in found.items() if space}
+        self._maps = [variable for variable in values if variable.name in self._spaces]
         if not self._maps:
             raise InputError(
-                "there is no HEALPix map here, and no variable with latitudes and longitudes (known by their"
-                f" names, or by the units degrees_north and degrees_east); found: {', '.join(group.variables)}"
+                "there is no HEALPix map here, and no variable with latitudes and longitudes (known by their names,"
+                f" or by the units degrees_north and degrees_east); found: {', '.join(map(str, dataset.variables))}"
             )
 
     def names(self) -> list[str]:
-        return [self._name(variable) for variable in self._maps]
+        return [_name(variable) for variable in self._maps]
 
     def parts(self) -> list[list[str]]:
-        shapes: dict[tuple[tuple[str, int], ...], list[str]] = {}
-        for variable, name in zip(self._maps, self.names(), strict=True):
-            shapes.setdefault(tuple(variable.sizes.items()), []).append(name)
-        return [shapes[shape] for shape in sorted(shapes, key=len, reverse=True)]
+        parts: dict[tuple[object, ...], list[str]] = {}
+        for variable in sorted(self._maps, key=lambda v: (bool(self._spaces[v.name].refusal), -v.ndim)):
+            parts.setdefault((variable.dims, self._spaces[variable.name].lat), []).append(_name(variable))
+        return list(parts.values())
 
     def extra_dimensions(self, name: str) -> list[str]:
         variable = self._maps[self.names().index(name)]
-        space = self._space(variable, Choices())
-        sizes = {dim: size for dim, size in variable.sizes.items() if dim not in space.sizes}
-        time = select(self._group, sizes, Choices(first_of_each=True))[1]
-        others = [dim for dim in sizes if time is None or dim != time.dim]
-        return [f"{dim}: {list_values(self._group, dim, sizes[dim])}" for dim in others]
+        others = {dim: size for dim, size in sizes(variable).items() if dim not in self._spaces[variable.name].sizes}
+        picks = select(self._dataset, others, Choices(first_of_each=True)).picks
+        return [f"{dim}: {list_values(self._dataset, dim)}" for dim in picks]
 
     def open(self, choices: Choices) -> Source:
-        chosen = self._choose(choices)
-        space, sizes = self._space(chosen[0], choices), _all_sizes(chosen)
-        picks, axis, extra = select(self._group, {d: n for d, n in sizes.items() if d not in space.sizes}, choices)
-        columns = self._columns(chosen, extra)
-        arrangement = Arrangement(space, picks, axis.dim if axis else None, tuple(each.name for each in extra))
-        grid, arrangement, pixels = self._locate(chosen, arrangement, choices)
-        partial = isinstance(grid, Healpix) and space.size < grid.size
-        record = self._record(chosen, tuple(sizes), grid, arrangement, axis)
-        info = MapInfo(grid, columns, partial, self._cards(), None, record.to_json(), extra)
-        readers = [StepReader(variable, arrangement) for variable in chosen]
-        codings = [v.map_coding for v, own in zip(chosen, info.variables, strict=True) for _ in own.columns]
-        nest = not isinstance(grid, Healpix) or grid.nest
+        chosen, space = self._choose(choices)
+        dims = _all_sizes(chosen)
+        selection = select(self._dataset, {dim: n for dim, n in dims.items() if dim not in space.sizes}, choices)
+        time, axes = selection.time, selection.axes
+        how = Arrangement(space.sizes, selection.picks, time.dim if time else None, tuple(a.name for a in axes))
+        columns = _columns(chosen, axes)
+        grid, how, pixels = self._locate(chosen, space, how, choices)
+        vectors = self._vectors(chosen, space) if isinstance(grid, Curvilinear) else []
+        turned = {variable.name: variable for vector in vectors for variable in vector}
+        described = [winds.turned_attributes(v) if v.name in turned else v for v in chosen]
+        record = self._record(described, tuple(dims), space, grid, selection)
+        listed = isinstance(grid, Healpix) and space.size < grid.size
+        info = MapInfo(grid, columns, listed, self._cards(), None, record.to_json(), axes)
+        if vectors:
+            info = winds.as_floats(info, [_name(variable) for variable in turned.values()])
+            open_step = self._turned_steps(info, chosen, vectors, how)
+        else:
+            open_step = _steps(info, chosen, how, pixels)
+        source = open_step(0)
+        if time is not None:
+            first = source
+            source = Series(replace(info, times=time.times), first.tiles, lambda n: open_step(int(time.places[n])))
+            source.held_bytes = first.held_bytes
+        if names := [_name(v) for v in chosen if v.name in turned]:
+            source.notes += (f"{', '.join(names)}: turned from the grid's axes to east and north",)
+        if names := [_name(v) for v in described if isinstance(grid, Curvilinear) and winds.component(v) is not None]:
+            source.notes += (f"{', '.join(names)}: along the grid's axes, as the other component is not on this grid",)
+        return source
 
-        def open_step(step: int) -> Source:
-            place = 0 if axis is None else int(axis.places[step])
-            table = StepTable(space.size if partial else grid.size, readers, place)
-            return TableMap(info, table, codings, nest=nest, pixels=pixels)
+    def _cells_of(self, variable: Array) -> Cells:
+        return self._cells(text(variable, "grid_mapping"))
 
-        first = open_step(0)
-        if axis is None:
-            return first
-        series = Series(replace(info, times=axis.times), first.tiles, open_step)
-        series.held_bytes = first.held_bytes
-        return series
+    def _cell_space(self, variable: Array) -> Space | None:
+        dims = [dim for dim in self._cells_of(variable).dimensions(variable) if not is_axis(self._dataset, dim, "T")]
+        return Space({dims[-1]: variable.sizes[dims[-1]]}) if dims else None
 
-    def _name(self, variable: Variable) -> str:
-        return str(variable.attributes.get(self._name_key, variable.name))
-
-    def _columns(self, chosen: Sequence[Variable], extra: Sequence[Axis] = ()) -> tuple[Column, ...]:
-        columns: list[Column] = []
-        for variable in chosen:
-            column = Column(self._name(variable), str(variable.attributes.get("units", "")), variable.coding.dtype.name)
-            columns += along_axes(column, extra, [n for n, axis in enumerate(extra) if axis.name in variable.dims])
-            check_columns(len(columns))
-        return tuple(columns)
-
-    def _space(self, variable: Variable, choices: Choices) -> Space:
-        cells, located = self._cells.space(variable), axes.find_space(variable, self._places)
-        # Points with no description are HEALPix cells if the user gives them an ordering.
-        ordered = located is not None and not located.is_grid and choices.ordering and nside_of(located.size)
-        space = cells if cells and (self._cells.stated or ordered) else located or cells
-        assert space is not None
-        return space
-
-    def _choose(self, choices: Choices) -> list[Variable]:
+    def _choose(self, choices: Choices) -> tuple[list[Array], Space]:
         if choices.multiorder_nside is not None:
             raise InputError("an Nside can be chosen only for a multi-order FITS file")
         names = self.names()
         if len(names) > 1 and not (self.first_is_default or choices.fields or choices.all_fields):
             raise InputError(f"there are several variables: choose with --field from {list_columns(names)}")
         chosen = [self._maps[place] for place in choices.columns(names)]
-        check_columns(len(chosen))
-        widest = max(chosen, key=lambda variable: len(variable.dims))
-        space = self._space(widest, choices)
-        if not all(self._space(v, choices) == space for v in chosen):
-            shapes = "; ".join(", ".join(part) for part in self.parts())
-            raise InputError(f"the variables differ in their grids: choose with --field from one of {shapes}")
-        return chosen
+        space, *others = spaces = [self._spaces[variable.name] for variable in chosen]
+        if refusals := [each.refusal for each in spaces if each.refusal]:
+            raise InputError(refusals[0])
+        if any(other != space for other in others):
+            parts = "; ".join(", ".join(part) for part in self.parts())
+            raise InputError(f"the variables differ in their grids: choose with --field from one of {parts}")
+        # Points with no description are HEALPix cells if the user gives them an ordering.
+        ordered = choices.ordering and len(space.sizes) == 1 and nside_of(space.size)
+        return chosen, (ordered and self._cell_space(chosen[0])) or space
 
     def _locate(
-        self, chosen: Sequence[Variable], arrangement: Arrangement, choices: Choices
+        self, chosen: Sequence[Array], space: Space, how: Arrangement, choices: Choices
     ) -> tuple[Grid, Arrangement, np.ndarray | None]:
         """Return the grid, how values come into its order, and the pixels of a HEALPix map that lists them."""
-        space = arrangement.space
-        if space.lat is None or space.lon is None:
-            cells, pixels = self._cells.locate(space, choices)
-            return cells, arrangement, pixels
+        if space.lat is None:
+            located = [cells.locate(*space.sizes, choices) for cells in dict.fromkeys(map(self._cells_of, chosen))]
+            if len({grid for grid, _ in located}) > 1:
+                raise InputError("the variables differ in their HEALPix grids: choose those of one with --field")
+            return located[0][0], how, located[0][1]
         if choices.ordering and not choices.lenient:
             raise InputError("only a HEALPix map has an ordering: leave out --ordering")
-        if space.is_grid:
-            check_sides(*space.sizes.values())
-            means = all(axes.holds_means(variable, space) for variable in chosen)
-            grid, flips = axes.latlon_grid(axes.degrees(space.lat), axes.degrees(space.lon), means=means)
-            return grid, replace(arrangement, flips=flips), None
-        check_points(space.size)
-        if len(space.sizes) > 2 and any(
-            size > 1 and axes.is_time(dim, self._group) for dim, size in space.sizes.items()
-        ):
-            raise InputError(f"{space.lat.name} changes with time: keep one step, or regrid the file")
-        points, kept = axes.scattered_grid(axes.degrees(space.lat).ravel(), axes.degrees(space.lon).ravel())
-        return points, replace(arrangement, kept=kept), None
+        for variable in chosen if space.crossed else ():
+            if "1" in (text(variable, "GRIB_iScansNegatively"), text(variable, "GRIB_jPointsAreConsecutive")):
+                raise InputError(f"cfgrib misplaces {variable.name}, for its scanning mode: give the GRIB file itself")
+        grid, order, kept = self._places.locate(space, how.picks, means=all(holds_means(v, space) for v in chosen))
+        return grid, replace(how, order=order, kept=kept), None
+
+    def _vectors(self, chosen: Sequence[Array], space: Space) -> list[tuple[Array, Array]]:
+        return winds.find_vectors(chosen, [v for v in self._maps if self._spaces[v.name] == space])
+
+    def _turned_steps(
+        self, info: MapInfo, chosen: Sequence[Array], vectors: Sequence[tuple[Array, Array]], how: Arrangement
+    ) -> OpenStep:
+        assert isinstance(info.grid, Curvilinear)
+        variables = list({v.name: v for v in (*chosen, *(each for vector in vectors for each in vector))}.values())
+        whole = replace(info, columns=_columns(variables, info.axes))
+        places = {v.name: own.columns for v, own in zip(variables, whole.variables, strict=True)}
+        pairs = [(places[x.name], places[y.name]) for x, y in vectors]
+        x = along(self._dataset, list(how.space)[1])
+        falls = text(vectors[0][0], "GRIB_iScansNegatively") == "1" or (x is not None and np.diff(floats(x))[0] < 0)
+        bearings, open_step = winds.x_bearings(info.grid) + math.pi * falls, _steps(whole, variables, how, None)
+        return lambda place: winds.Turned(open_step(place), info, pairs, bearings)
 
     def _cards(self) -> Cards:
         with suppress(AttributeError, ValueError):
-            cards = json.loads(str(self._group.attributes.get(CARDS_KEY, "{}")))
+            cards = json.loads(str(self._dataset.attrs.get(CARDS_KEY, "{}")))
             return {key: value for key, value in cards.items() if isinstance(value, str | int | float)}
         return {}
 
     def _record(
-        self, chosen: Sequence[Variable], dims: tuple[str, ...], grid: Grid, how: Arrangement, axis: TimeAxis | None
+        self, chosen: Sequence[Array], dims: tuple[str, ...], space: Space, grid: Grid, selection: Selection
     ) -> Record:
-        space, coordinates = how.space, self._coordinates(chosen, dims, how)
-        names = {} if axis is None else {"time": axis.coordinate}
-        if axis is not None and not (
-            axis.coordinate in coordinates and is_numeric(coordinates[axis.coordinate].values.dtype)
-        ):
-            coordinates |= {f"{axis.dim}_label": coordinates[axis.dim]} if axis.dim in coordinates else {}
-            coordinates[axis.dim] = Coordinate((axis.dim,), np.arange(len(axis.places)))
-        if space.is_grid and space.lat and space.lon:
-            names |= {"lat": space.lat.name, "lon": space.lon.name}
-        if isinstance(grid, Healpix) and self._cells.index is not None:
-            names["index"] = self._cells.index.name
+        time, coordinates = selection.time, self._coordinates(chosen, dims, space, selection.picks)
+        names = {} if time is None else {"time": time.coordinate}
+        if time and not (time.coordinate in coordinates and is_numeric(coordinates[time.coordinate].values.dtype)):
+            coordinates |= {f"{time.dim}_label": coordinates[time.dim]} if time.dim in coordinates else {}
+            coordinates[time.dim] = Coordinate((time.dim,), np.arange(len(time.places)))
+        native = None
+        if isinstance(grid, Healpix):
             listed = slice(None) if space.size < grid.size and space.size <= MAX_COORDINATE_SIZE else slice(0)
-            for name, index in self._cells.indexes.items():
-                coordinates[name] = _coordinate(index, dict.fromkeys(index.dims, listed))
+            for index in self._cells_of(chosen[0]).indexes(*space.sizes):
+                names.setdefault("index", str(index.name))
+                coordinates[str(index.name)] = _coordinate(index, dict.fromkeys(space.sizes, listed))
+        elif isinstance(grid, LatLon):
+            names |= {"lat": str(space.lat), "lon": str(space.lon)}
+            coordinates |= {
+                name: _place(self._dataset[name], space, selection.picks) for name in (names["lat"], names["lon"])
+            }
+        elif isinstance(grid, Reduced | Curvilinear):
+            first = dict.fromkeys(set(dims) - space.sizes.keys(), slice(0, 1))
+            east = float(floats(self._dataset[space.lon], first).max()) if isinstance(grid, Reduced) else 0.0
+            native = fingerprint(grid), east * degrees_per(text(self._dataset[space.lon], "units"))
+            for axis, name, unit in ("lats", space.lat, "degrees_north"), ("lons", space.lon, "degrees_east"):
+                if space.mapping is None:  # the grid holds its values
+                    own = _place(self._dataset[name], space, dict.fromkeys(space.sizes, slice(0)))
+                    converted = {"units": unit} if degrees_per(str(own.attributes.get("units"))) != 1 else {}
+                    names[axis], coordinates[str(name)] = str(name), replace(own, attributes=own.attributes | converted)
         return Record(
             dims,
             tuple(space.sizes),
             names,
-            how.time,
+            time.dim if time else None,
             (grid.nside, grid.nest) if isinstance(grid, Healpix) else None,
             coordinates,
-            {self._name(v): _lasting(v.attributes, _PACKING_KEYS | _RANGE_KEYS | {"units"}) for v in chosen},
-            {self._name(v): lacked for v in chosen if (lacked := [dim for dim in dims if dim not in v.dims])},
-            _lasting(self._group.attributes, set()),
-            {self._name(v): limits for v in chosen if (limits := _declared_range(v)) != [None, None]},
+            {_name(v): _lasting(v, _PACKING_KEYS | _RANGE_KEYS | {"units"}) for v in chosen},
+            {_name(v): lacked for v in chosen if (lacked := [dim for dim in dims if dim not in v.dims])},
+            _lasting(self._dataset, set()),
+            {_name(v): limits for v in chosen if (limits := _declared_range(v)) != [None, None]},
+            native,
         )
 
-    def _coordinates(self, chosen: Sequence[Variable], dims: Sequence[str], how: Arrangement) -> dict[str, Coordinate]:
+    def _coordinates(
+        self, chosen: Sequence[Array], dims: Sequence[str], space: Space, picks: Picks
+    ) -> dict[str, Coordinate]:
         """Return the coordinates of the chosen variables, with their bounds, less those as large as a map."""
-        space, variables = how.space, self._group.variables
-        kept = {name for name, c in self._group.coordinates.items() if set(c.dims) <= set(dims)}
-        kept |= {place.name for place in (space.lat, space.lon) if place is not None}
-        kept |= {variable.text("grid_mapping") for variable in chosen}
-        kept |= {name for name, v in variables.items() if describes_healpix(v.attributes) and math.prod(v.shape) == 1}
-        kept |= {variables[name].text(key) for name in kept & variables.keys() for key in BOUNDS_KEYS}
+        dataset, variables = self._dataset, self._dataset.variables
+        kept = {name for name in dataset.coords if set(variables[name].dims) <= set(dims)} | {space.lat, space.lon}
+        kept |= {text(variable, "grid_mapping") for variable in chosen}
+        kept |= {name for name, v in variables.items() if describes_healpix(v.attrs) and v.size == 1}
+        kept |= {text(dataset[name], key) for name in kept & variables.keys() for key in BOUNDS_KEYS}
         return {
-            name: _coordinate(variable, how.picks, whole=set(variable.dims) <= space.sizes.keys())
+            str(name): _coordinate(dataset[name], picks, whole=set(variable.dims) <= space.sizes.keys())
             for name, variable in variables.items()
             if name in kept
             and not space.sizes.keys() <= set(variable.dims)
-            and math.prod(n for dim, n in variable.sizes.items() if dim not in how.picks) <= MAX_COORDINATE_SIZE
+            and math.prod(n for dim, n in variable.sizes.items() if dim not in picks) <= MAX_COORDINATE_SIZE
         }
 
 
-def _all_sizes(chosen: Sequence[Variable]) -> dict[str, int]:
+def _steps(info: MapInfo, variables: Sequence[Array], how: Arrangement, pixels: np.ndarray | None) -> OpenStep:
+    readers = [StepReader(variable, how, len(variables)) for variable in variables]
+    codings = [reader.coding for reader, own in zip(readers, info.variables, strict=True) for _ in own.columns]
+    length = info.npix if pixels is None else len(pixels)
+    nest = not isinstance(info.grid, Healpix) or info.nest
+    return lambda place: TableMap(info, StepTable(length, readers, place), codings, nest=nest, pixels=pixels)
+
+
+def _name(variable: Array) -> str:
+    return str(variable.attrs.get(NAME_KEY, variable.name))
+
+
+def _columns(variables: Sequence[Array], axes: Sequence[Axis]) -> tuple[Column, ...]:
+    columns: list[Column] = []
+    for variable in variables:
+        dtype = map_coding(variable.dtype, variable.attrs).dtype
+        column = Column(_name(variable), str(variable.attrs.get("units", "")), dtype.name)
+        columns += along_axes(column, axes, [number for number, axis in enumerate(axes) if axis.name in variable.dims])
+        check_columns(len(columns))
+    return tuple(columns)
+
+
+def _all_sizes(chosen: Sequence[Array]) -> dict[str, int]:
     """Return the dimensions of all the variables, each one before those that it precedes in its own."""
     dims: list[str] = []
-    for variable in sorted(chosen, key=lambda variable: -len(variable.dims)):
+    for variable in sorted(chosen, key=lambda variable: -variable.ndim):
         place = len(dims)
-        for dim in reversed(variable.dims):
+        for dim in reversed(sizes(variable)):
             if dim not in dims:
                 dims.insert(place, dim)
             place = dims.index(dim)
-    sizes = {dim: size for variable in chosen for dim, size in variable.sizes.items()}
-    return {dim: sizes[dim] for dim in dims}
+    lengths = {dim: size for variable in chosen for dim, size in sizes(variable).items()}
+    return {dim: lengths[dim] for dim in dims}
 
 
-def _coordinate(variable: Variable, picks: Picks, *, whole: bool = False) -> Coordinate:
+def _coordinate(variable: Array, picks: Picks, *, whole: bool = False) -> Coordinate:
     """`whole` says that no output has only a part of it."""
     stale = _PACKING_KEYS - {"dtype"} | (set() if whole else {"actual_range"})
-    return Coordinate(variable.dims, exact_values(variable, picks), _lasting(variable.attributes, stale))
+    return Coordinate(tuple(sizes(variable)), exact_values(variable, picks), _lasting(variable, stale))
 
 
-def _declared_range(variable: Variable) -> list[float | None]:
-    return [limit if math.isfinite(limit) else None for limit in variable.map_coding.valid_values]
+def _place(variable: Array, space: Space, picks: Picks) -> Coordinate:
+    """Return a latitude or longitude without the dimensions along which it is only repeated."""
+    first = {dim: picks.get(dim, slice(0, 1)).start or 0 for dim in sizes(variable) if dim not in space.sizes}
+    return _coordinate(variable.isel(first), picks, whole=True)
 
 
-def _lasting(attributes: Attributes, stale: set[str]) -> Attributes:
+def _declared_range(variable: Array) -> list[float | None]:
+    limits = map_coding(variable.dtype, variable.attrs).valid_values
+    return [limit if math.isfinite(limit) else None for limit in limits]
+
+
+def _lasting(holder: "Array | Dataset", stale: set[str]) -> Attributes:
     """Return the attributes that stay true of an output. Names that start with `_` belong to the libraries."""
     dropped = stale | _LINK_KEYS
-    return {key: value for key, value in attributes.items() if key not in dropped and not key.startswith("_")}
+    return {
+        str(key): value for key, value in holder.attrs.items() if key not in dropped and not str(key).startswith("_")
+    }

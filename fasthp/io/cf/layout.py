@@ -4,8 +4,9 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,19 +36,23 @@ class Output:
 
 
 class Layout:
-    def __init__(self, source: Source, *, as_folders: bool = False) -> None:
+    def __init__(self, source: Source, *, as_folders: bool = False, fills: Mapping[str, Any] | None = None) -> None:
+        """`fills` are the numbers, by type, that the format takes for missing unless another is declared."""
         self._source, info = source, source.info
         self._frame: OutputAxes = output_axes(info, lambda: _listed_pixels(source))
         record = self._frame.record
         self.space = record.space
         self.sizes = dict.fromkeys(record.dims, 1) | self._frame.sizes
         self.sizes |= {axis.name: len(axis.values) for axis in info.axes}
-        self.sizes |= {d: n for c in record.coordinates.values() for d, n in zip(c.dims, c.values.shape, strict=True)}
+        lengths = {d: n for c in record.coordinates.values() for d, n in zip(c.dims, c.values.shape, strict=True)}
+        if any(lengths.get(dim, size) != size for dim, size in self._frame.sizes.items()):
+            raise InputError("the map's coordinates are malformed (they do not fit its grid)")
+        self.sizes |= lengths
         self.coordinates = {name: self._without_dead_links(c) for name, c in record.coordinates.items()}
         cards = {CARDS_KEY: json.dumps(info.cards)} if info.cards else {}
         self.attributes = with_history(record.attributes, "history") | cards
         names = _variable_names([v.name for v in info.variables], [*self.sizes, *self.coordinates], as_folders)
-        self._storages = plan_storage(source, length=math.prod(self._frame.sizes.values()))
+        self._storages = plan_storage(source, length=math.prod(self._frame.sizes.values()), fills=fills)
         self.outputs = [self._output(variable, name) for variable, name in zip(info.variables, names, strict=True)]
         self._homes = [  # of each column: its output, and its place there
             (output, {info.axes[axis].name: _one(info.columns[column].places[axis]) for axis in variable.axes})
@@ -81,7 +86,7 @@ class Layout:
             places, present = frame.places(nest_to_ring(info.nside, pixels) if reordered else pixels)
             for whole, column in zip(wholes, columns, strict=True):
                 whole.reshape(-1)[places] = column[present]
-        yield {}, [whole[frame.flips] for whole in wholes]
+        yield {}, [whole[frame.order] for whole in wholes]
 
     def _arranged(self, values: np.ndarray, dims: Sequence[str]) -> np.ndarray:
         values = values.reshape((1,) * (len(dims) - values.ndim) + values.shape)
@@ -106,8 +111,11 @@ class Layout:
         return Output(name, dims, storage, attributes)
 
     def _without_dead_links(self, coordinate: Coordinate) -> Coordinate:
-        known = self._frame.record.coordinates
-        kept = {k: v for k, v in coordinate.attributes.items() if k not in BOUNDS_KEYS or str(v) in known}
+        def is_live(key: str, name: str) -> bool:
+            bounds = self._frame.record.coordinates.get(name)
+            return bounds is not None and (key != "edges" or bounds.values.size == coordinate.values.size + 1)
+
+        kept = {k: v for k, v in coordinate.attributes.items() if k not in BOUNDS_KEYS or is_live(k, str(v))}
         return replace(coordinate, attributes=kept)
 
 

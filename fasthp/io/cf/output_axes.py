@@ -8,19 +8,19 @@ from functools import cached_property
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cf.axes import Flips, latlon_grid
+from fasthp.io.cf.axes import Order, axis_values, degrees_per, latlon_grid, reduced_degrees, undone
 from fasthp.io.cf.cells import INDEX_ATTRIBUTES, describes_healpix, grid_attributes
-from fasthp.io.cf.record import Coordinate, Record
-from fasthp.io.cf.selection import axis_values
+from fasthp.io.cf.record import Coordinate, Record, fingerprint
 from fasthp.io.cf.variables import BOUNDS_KEYS, Attributes
 from fasthp.io.source import Axis, MapInfo, Times
-from fasthp.sphere.grids import Grid, Healpix, LatLon, same_pixels
+from fasthp.io.times import stated_times
+from fasthp.sphere.grids import Curvilinear, Grid, Healpix, LatLon, Reduced, same_pixels
 
 _LATITUDE = {"standard_name": "latitude", "units": "degrees_north"}
 _LONGITUDE = {"standard_name": "longitude", "units": "degrees_east"}
 _GRID_KEY = re.compile(
     r"grid|grid_mapping|grid_mapping_name|grid_name|grid_type|cell_measures|indexing_scheme|refinement_level"
-    r"|(healpix|geospatial_l(at|on))_.*|GRIB_(N[xy]?|numberOfPoints|grid.*|[ij][A-Z].*|l(at|ong)itudeOf.*)"
+    r"|(healpix|geospatial_l(at|on))_.*|GRIB_(N[xyij]?|pl|numberOfPoints|grid.*|[ij][A-Z].*|l(at|ong)itudeOf.*)"
 )
 
 
@@ -28,7 +28,7 @@ _GRID_KEY = re.compile(
 class OutputAxes:
     record: Record
     sizes: dict[str, int]  # of the dimensions of space
-    flips: tuple[slice, ...] = ()  # from storage order to the output's
+    order: Order | tuple[()] = ()  # from storage order to the output's
     cells: np.ndarray | None = None  # those that a partial HEALPix map lists
     step_places: tuple[int, ...] = (0,)  # along the time dimension
     variable_attributes: Attributes = field(default_factory=dict)
@@ -54,6 +54,8 @@ def output_axes(info: MapInfo, listed_pixels: Callable[[], np.ndarray]) -> Outpu
         frame = _healpix_axes(record, grid, listed_pixels if info.partial else None)
     elif isinstance(grid, LatLon):
         frame = _latlon_axes(record, grid)
+    elif isinstance(grid, Reduced | Curvilinear):
+        frame = _native_axes(record, grid)
     else:
         lat, lon = (Coordinate(("point",), *pair) for pair in _degrees(grid.theta, grid.phi))
         frame = OutputAxes(_in_new_space(record, ("point",), {"lat": lat, "lon": lon}), {"point": grid.size})
@@ -61,53 +63,55 @@ def output_axes(info: MapInfo, listed_pixels: Callable[[], np.ndarray]) -> Outpu
 
 
 def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
-    """Return latitude-longitude values [..., npix] as [..., rows, columns], with the input's axes and directions.
+    """Return values [..., npix] on rows and columns as [..., rows, columns], with the input's axes and directions.
 
     On another grid than the input's, rows come first and run as the input's do, and columns run east. Values on a
     grid of another kind are returned as they are.
     """
-    if not isinstance(info.grid, LatLon):
+    grid = info.grid
+    if not isinstance(grid, LatLon | Curvilinear):
         return values
-    values, record = values.reshape(*values.shape[:-1], *info.grid.shape), Record.from_json(info.dataset)
-    if (flips := own_flips(record, info.grid)) is None:
-        return np.ascontiguousarray(values[..., *output_flips(record, info.grid)])
-    lat, lon = map(record.dims.index, record.space)
-    return np.ascontiguousarray(values[..., *flips] if lat < lon else values[..., *flips].swapaxes(-1, -2))
+    values, record = values.reshape(*values.shape[:-1], *grid.shape), Record.from_json(info.dataset)
+    if isinstance(grid, LatLon):
+        values = values[..., *_output_order(record, grid)]
+    swapped = _is_own(record, grid) and record.dims.index(record.space[0]) > record.dims.index(record.space[1])
+    return np.ascontiguousarray(values.swapaxes(-1, -2) if swapped else values)
 
 
-def own_flips(record: Record, grid: Grid) -> Flips | None:
-    """Return the flips between storage order and the input's, if `grid` is the input's latitudes and longitudes."""
-    if "lat" not in record.axes or not isinstance(grid, LatLon):
-        return None
-    own, flips = _own_grid(record)
-    return flips if same_pixels(own, grid) else None
+def _is_own(record: Record, grid: Grid) -> bool:
+    """Whether `grid` is the input's latitudes and longitudes."""
+    if isinstance(grid, Reduced | Curvilinear):
+        return bool(record.native and record.native[0] == fingerprint(grid) and len(record.space) == len(grid.shape))
+    return "lat" in record.axes and same_pixels(_own_grid(record)[0], grid)
 
 
-def output_flips(record: Record, grid: LatLon) -> Flips:
-    """As `own_flips`, for any grid: its rows run the way that the input's do, or else from the north."""
-    rows = _own_grid(record)[1][0] if "lat" in record.axes else slice(None)
-    return own_flips(record, grid) or (rows, slice(None))
+def _output_order(record: Record, grid: LatLon) -> Order:
+    """Return what takes storage order to the input's. On another grid, only the rows run as the input's do."""
+    rows, columns = undone(_own_grid(record)[1]) if "lat" in record.axes else (slice(None), slice(None))
+    return rows, columns if _is_own(record, grid) else slice(None)
 
 
-def _own_grid(record: Record) -> tuple[LatLon, Flips]:
+def _own_grid(record: Record) -> tuple[LatLon, Order]:
     axes = [record.coordinates[record.axes[axis]] for axis in ("lat", "lon")]
-    in_radians = [str(axis.attributes.get("units", "")).startswith("rad") for axis in axes]
-    lats, lons = (
-        axis.values * np.float64(180 / np.pi if rad else 1) for axis, rad in zip(axes, in_radians, strict=True)
-    )
+    lats, lons = (axis.values * np.float64(degrees_per(str(axis.attributes.get("units")))) for axis in axes)
     return latlon_grid(lats, lons)
 
 
 def on_axes_of(info: MapInfo, like: MapInfo) -> MapInfo:
-    """Return `info` so that a file gets the latitude and longitude coordinates of `like`, whose grid it has."""
+    """Return `info` so that a file gets the coordinates and the grid mapping of `like`, whose grid it has."""
     theirs, ours = Record.from_json(like.dataset), Record.from_json(info.dataset)
-    if own_flips(theirs, info.grid) is None:
+    if not _is_own(theirs, info.grid):
         return info
-    coordinates = {name: c for name, c in theirs.coordinates.items() if set(c.dims) & set(theirs.space)}
+    mappings = {str(attributes.get("grid_mapping")) for attributes in theirs.variables.values()}
+    mappings &= theirs.coordinates.keys()
+    coordinates = {n: c for n, c in theirs.coordinates.items() if set(c.dims) & set(theirs.space) or n in mappings}
     coordinates = {name: c for name, c in coordinates.items() if not set(c.dims) & set(theirs.dims) - set(theirs.space)}
     record = _in_new_space(ours, tuple(dim for dim in theirs.dims if dim in theirs.space), coordinates)
-    axes = record.axes | {axis: theirs.axes[axis] for axis in ("lat", "lon")}
-    return replace(info, dataset=replace(record, space=theirs.space, axes=axes).to_json())
+    axes = record.axes | {axis: name for axis, name in theirs.axes.items() if axis != "time"}
+    mapping = {"grid_mapping": min(mappings)} if mappings else {}
+    variables = {own.name: record.variables.get(own.name, {}) | mapping for own in info.variables}
+    record = replace(record, space=theirs.space, axes=axes, variables=variables, native=theirs.native)
+    return replace(info, dataset=record.to_json())
 
 
 def _degrees(theta: np.ndarray, phi: np.ndarray) -> list[tuple[np.ndarray, Attributes]]:
@@ -115,12 +119,29 @@ def _degrees(theta: np.ndarray, phi: np.ndarray) -> list[tuple[np.ndarray, Attri
 
 
 def _latlon_axes(record: Record, grid: LatLon) -> OutputAxes:
-    flips = output_flips(record, grid)
-    if own_flips(record, grid) is None:
-        lat = Coordinate(("lat",), np.array(grid.lats)[flips[0]], _LATITUDE | {"axis": "Y"})
+    order = _output_order(record, grid)
+    if not _is_own(record, grid):
+        lat = Coordinate(("lat",), np.array(grid.lats)[order[0]], _LATITUDE | {"axis": "Y"})
         lon = Coordinate(("lon",), grid.west + grid.step * np.arange(grid.count), _LONGITUDE | {"axis": "X"})
         record = _in_new_space(record, ("lat", "lon"), {"lat": lat, "lon": lon})
-    return OutputAxes(record, dict(zip(record.space, grid.shape, strict=True)), flips)
+    return OutputAxes(record, dict(zip(record.space, grid.shape, strict=True)), order)
+
+
+def _native_axes(record: Record, grid: Reduced | Curvilinear) -> OutputAxes:
+    lats, lons = reduced_degrees(grid) if isinstance(grid, Reduced) else (grid.lats, grid.lons)
+    if not _is_own(record, grid):
+        space = ("point",) if isinstance(grid, Reduced) else ("y", "x")
+        plain = {"lat": Coordinate(space, lats, _LATITUDE), "lon": Coordinate(space, lons, _LONGITUDE)}
+        return OutputAxes(_in_new_space(record, space, plain), dict(zip(space, grid.shape, strict=True)))
+    if isinstance(grid, Reduced) and record.native and record.native[1] > 0:
+        lons = np.where(lons > record.native[1] + grid.full.step / 4, lons - 360, lons)
+    coordinates = dict(record.coordinates)
+    for axis, values in ("lats", lats), ("lons", lons):
+        if (name := record.axes.get(axis)) is not None:
+            own = coordinates[name]
+            values = values.transpose([record.space.index(dim) for dim in own.dims])
+            coordinates[name] = replace(own, values=values.astype(np.result_type(np.float32, own.values.dtype)))
+    return OutputAxes(replace(record, coordinates=coordinates), dict(zip(record.space, grid.shape, strict=True)))
 
 
 def _healpix_axes(record: Record, grid: Healpix, listed_pixels: Callable[[], np.ndarray] | None) -> OutputAxes:
@@ -156,7 +177,7 @@ def _in_new_space(record: Record, space: tuple[str, ...], coordinates: dict[str,
     mappings = [
         n
         for n, c in record.coordinates.items()
-        if describes_healpix(c.attributes) or "grid_mapping_name" in c.attributes
+        if describes_healpix(c.attributes) or c.attributes.keys() & {"grid_mapping_name", "crs_wkt"}
     ]
     record = _without(record, {*record.space, *space, *coordinates, *mappings})
     return replace(
@@ -164,6 +185,7 @@ def _in_new_space(record: Record, space: tuple[str, ...], coordinates: dict[str,
         dims=(*record.dims, *space),
         space=space,
         healpix=None,
+        native=None,
         coordinates=record.coordinates | coordinates,
         variables={name: _off_grid(attributes) for name, attributes in record.variables.items()},
         attributes=_off_grid(record.attributes),
@@ -227,8 +249,12 @@ def _with_times(record: Record, times: Times | None) -> tuple[Record, tuple[int,
     own = record.coordinates[record.axes["time"]] if "time" in record.axes else None
     if own is None or record.time is None:
         return _with_new_times(record, times), tuple(range(len(times.values)))
-    place_of = {value: place for place, value in enumerate(own.values.astype(np.float64).ravel().tolist())}
-    if str(own.attributes.get("units", "")).strip() != times.units or not place_of.keys() >= set(times.values):
+    values, units = own.values.astype(np.float64).ravel().tolist(), str(own.attributes.get("units", "")).strip()
+    if units != times.units:
+        stated = stated_times(values, units, str(own.attributes.get("calendar", "")))
+        values, units = stated.values, stated.units
+    place_of = {value: place for place, value in enumerate(values)}
+    if units != times.units or not place_of.keys() >= set(times.values):
         return _with_new_times(record, times), tuple(range(len(times.values)))
     kept, places = np.unique([place_of[value] for value in times.values], return_inverse=True)
     return _taken(record, record.time, kept.tolist()), tuple(places.tolist())

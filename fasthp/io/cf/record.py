@@ -12,6 +12,7 @@ import numpy as np
 from fasthp.errors import InputError
 from fasthp.io.cf.variables import Attributes
 from fasthp.io.source import is_numeric
+from fasthp.sphere.grids import Curvilinear, Reduced
 
 MAX_COORDINATE_SIZE = 1 << 22
 CARDS_KEY = "fits_cards"  # the global attribute with a map's FITS cards, as JSON
@@ -29,7 +30,8 @@ class Coordinate:
 class Record:
     dims: tuple[str, ...] = ()  # of the maps, in the input's order
     space: tuple[str, ...] = ()  # those of latitude and longitude, or of cells or points
-    axes: dict[str, str] = field(default_factory=dict)  # the coordinates that are "lat", "lon", "index" and "time"
+    # The coordinates that are "lat", "lon", "index" and "time", and the "lats" and "lons" whose values the grid holds.
+    axes: dict[str, str] = field(default_factory=dict)
     time: str | None = None  # the dimension of a series
     healpix: tuple[int, bool] | None = None  # Nside, and whether it is NESTED
     coordinates: dict[str, Coordinate] = field(default_factory=dict)  # a full sky's cell index has no values
@@ -37,6 +39,7 @@ class Record:
     lacks: dict[str, list[str]] = field(default_factory=dict)  # by column, the dimensions that only others have
     attributes: Attributes = field(default_factory=dict)
     ranges: dict[str, list[float | None]] = field(default_factory=dict)  # by column, the declared limits, unpacked
+    native: tuple[int, float] | None = None  # a grid's `fingerprint`, and where a reduced one's longitudes end
 
     def to_json(self) -> dict[str, Any]:
         coordinates = {
@@ -53,7 +56,7 @@ class Record:
             "variables": {name: _pack_attributes(attributes) for name, attributes in self.variables.items()},
             "lacks": self.lacks,
             "attributes": _pack_attributes(self.attributes),
-        } | ({"ranges": self.ranges} if self.ranges else {})
+        } | {key: value for key, value in (("ranges", self.ranges), ("native", list(self.native or ()))) if value}
 
     @classmethod
     def from_json(cls, dataset: dict[str, Any]) -> Self:
@@ -71,6 +74,7 @@ class Record:
                 {name: list(dims) for name, dims in dataset["lacks"].items()},
                 _unpack_attributes(dataset["attributes"]),
                 {name: _unpack_range(*limits) for name, limits in dataset.get("ranges", {}).items()},
+                (int(dataset["native"][0]), float(dataset["native"][1])) if "native" in dataset else None,
             )
             record._check()
         except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError, zlib.error) as error:
@@ -79,7 +83,8 @@ class Record:
 
     def _check(self) -> None:
         sizes: dict[str, int] = {}
-        for coordinate in self.coordinates.values():
+        held = [self.axes.get(axis) for axis in ("lats", "lons")]
+        for coordinate in (coordinate for name, coordinate in self.coordinates.items() if name not in held):
             for dim, size in zip(coordinate.dims, coordinate.values.shape, strict=True):
                 if sizes.setdefault(dim, size) != size or not (size or (self.healpix and dim in self.space)):
                     raise ValueError(f"the length of {dim} is impossible")
@@ -92,9 +97,17 @@ class Record:
 
     def _is_in_place(self, axis: str) -> bool:
         coordinate = self.coordinates[self.axes[axis]]
+        if axis in ("lats", "lons"):
+            return is_numeric(coordinate.values.dtype) and set(coordinate.dims) == set(self.space)
         dims = tuple(dim for dim, size in zip(coordinate.dims, coordinate.values.shape, strict=True) if size != 1)
         expected = {"lat": self.space[:1], "lon": self.space[1:], "index": self.space, "time": (self.time,)}[axis]
         return is_numeric(coordinate.values.dtype) and expected == (dims if axis == "time" else coordinate.dims)
+
+
+def fingerprint(grid: Reduced | Curvilinear) -> int:
+    """Return a number that tells the input's own grid from any other that an output may be on."""
+    arrays = (grid.lats, grid.lons) if isinstance(grid, Curvilinear) else (np.array(grid.counts, "<i8"),)
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
 def _unpack_coordinate(dims: list[str], values: dict[str, Any], attributes: Attributes) -> Coordinate:

@@ -1,100 +1,101 @@
-"""Named arrays with named dimensions, as stored: what NetCDF, Zarr, GRIB and xarray objects share."""
+"""What the attributes of a dataset's variables say of their numbers.
+
+Datasets here hold numbers as they are stored. `Coding` unpacks them, because xarray would turn integers with gaps into
+floats and knows no valid range. A FITS file and a converted store are read through this file without importing xarray.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.io.source import is_numeric
 from fasthp.io.table import ANY_NUMBER, Coding
 
+if TYPE_CHECKING:
+    import xarray
+
+Array: TypeAlias = "xarray.DataArray"
+Dataset: TypeAlias = "xarray.Dataset"
 Attributes = dict[str, Any]
 Picks = Mapping[str, slice]  # of dimensions; the others are taken whole
 
-BOUNDS_KEYS = ("bounds", "climatology")
+BOUNDS_KEYS = ("bounds", "climatology", "edges")  # the last is Ferret's
 VALID_KEYS = ("valid_range", "valid_min", "valid_max")
 _NETCDF_FILL = 9.969209968386869e36  # what NetCDF gives for floats that were never written
 
 
-@dataclass(frozen=True)
-class Variable:
-    name: str
-    dims: tuple[str, ...]
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    attributes: Attributes
-    fetch: Callable[[tuple[slice, ...]], Any]  # thread-safe
-    chunks: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return dict(zip(self.dims, self.shape, strict=True))
-
-    def text(self, key: str) -> str:
-        return str(self.attributes.get(key, "")).strip()
-
-    def read(self, picks: Picks | None = None) -> np.ndarray:
-        """Return the stored numbers, with every dimension."""
-        try:
-            return np.asarray(self.fetch(tuple((picks or {}).get(dim, slice(None)) for dim in self.dims)))
-        except Exception as error:  # each format and codec has its own types
-            raise InputError(f"the variable {self.name} is corrupt ({error}): get the file again") from error
-
-    def floats(self, picks: Picks | None = None) -> np.ndarray:
-        """Return the values as float64, NaN where missing."""
-        stored = self.read(picks)
-        return self.coding.floats(stored.ravel(), np.dtype(np.float64)).reshape(stored.shape)
-
-    @cached_property
-    def coding(self) -> Coding:
-        stored = self.dtype
-        fills = [*_numbers(self.attributes.get("_FillValue")), *_numbers(self.attributes.get("missing_value"))]
-        if stored.kind == "i" and self.text("_Unsigned").lower() == "true":
-            stored = np.dtype(f"u{stored.itemsize}")
-            fills = [fill % (1 << 8 * stored.itemsize) for fill in fills]
-        if stored.kind == "f":
-            # A fill value is often stated in one precision and stored in the other.
-            singles = [np.float32(fill) for fill in fills if 1e9 < abs(fill) < 1e38]
-            fills += [*map(float, singles), *(float(str(single)) for single in singles)]
-            fills += [_NETCDF_FILL] * ("_FillValue" not in self.attributes)
-        scale, offset = (_numbers(self.attributes.get(key)) for key in ("scale_factor", "add_offset"))
-        return Coding(stored, tuple(dict.fromkeys(fills)), scale[0] if scale else 1, offset[0] if offset else 0)
-
-    @cached_property
-    def map_coding(self) -> Coding:
-        """`coding` with the valid range. Coordinates go without: longitudes often outlive theirs."""
-        both, least, most = (self._limits(key) for key in VALID_KEYS)
-        low, high = both if len(both) == 2 else (min(least, default=-math.inf), max(most, default=math.inf))
-        return replace(self.coding, valid=(low, high) if low <= high else ANY_NUMBER)
-
-    def _limits(self, key: str) -> list[float]:
-        """Return an attribute as stored numbers. Like netCDF4, take none that the stored type would change."""
-        stated = _numbers(self.attributes.get(key))
-        with np.errstate(all="ignore"):
-            cast = np.array(stated).astype(self.dtype)
-        return cast.astype(self.coding.stored).tolist() if cast.tolist() == stated and self.dtype.kind != "b" else []
+def text(variable: "Array | None", key: str) -> str:
+    return "" if variable is None else str(variable.attrs.get(key, "")).strip()
 
 
-@dataclass(frozen=True)
-class Group:
-    """The variables of a file, and its global attributes."""
+def sizes(variable: Array) -> dict[str, int]:
+    return {str(dim): size for dim, size in variable.sizes.items()}
 
-    variables: dict[str, Variable]
-    attributes: Attributes
 
-    @cached_property
-    def coordinates(self) -> dict[str, Variable]:
-        """The variables that describe others."""
-        named = set(str(self.attributes.get("coordinates", "")).split())
-        for variable in self.variables.values():
-            named.update(variable.dims)
-            for key in ("coordinates", "grid_mapping", *BOUNDS_KEYS):
-                named.update(variable.text(key).replace(":", " ").split())
-        return {name: variable for name, variable in self.variables.items() if name in named}
+def along(dataset: Dataset, dim: str) -> "Array | None":
+    """Return a dimension's own coordinate."""
+    return dataset[dim] if dim in dataset.variables and dataset.variables[dim].dims == (dim,) else None
+
+
+def read(variable: Array, picks: Picks | None = None) -> np.ndarray:
+    """Return the stored numbers, with every dimension."""
+    try:
+        return variable.variable.isel(picks, missing_dims="ignore").to_numpy()
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each format and codec has its own types
+        raise InputError(f"the variable {variable.name} is corrupt ({error}): get the file again") from error
+
+
+def floats(variable: Array, picks: Picks | None = None) -> np.ndarray:
+    """Return a coordinate's values, NaN where missing, in float32 if that holds them."""
+    stored, coding = read(variable, picks), _coordinate_coding(variable.dtype, variable.attrs)
+    return coding.floats(stored.ravel(), np.result_type(np.float32, coding.dtype)).reshape(stored.shape)
+
+
+def exact_values(variable: Array, picks: Picks | None = None) -> np.ndarray:
+    """Return a coordinate's unpacked numbers in their own type, or else its texts."""
+    stored = read(variable, picks)
+    if is_numeric(stored.dtype):
+        coding = _coordinate_coding(variable.dtype, variable.attrs)
+        return coding.exact(stored.ravel()).reshape(stored.shape) if stored.size else stored
+    texts = [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in stored.flat]
+    return np.array(texts, str).reshape(stored.shape)
+
+
+def map_coding(dtype: np.dtype, attributes: Mapping[Any, Any]) -> Coding:
+    """Return how a map's values are stored."""
+    coding = _coordinate_coding(dtype, attributes)
+    both, least, most = (_limits(attributes.get(key), dtype, coding.stored) for key in VALID_KEYS)
+    low, high = both if len(both) == 2 else (min(least, default=-math.inf), max(most, default=math.inf))
+    return replace(coding, valid=(low, high) if low <= high else ANY_NUMBER)
+
+
+def _coordinate_coding(stored: np.dtype, attributes: Mapping[Any, Any]) -> Coding:
+    """It has no valid range: longitudes often outlive theirs."""
+    fills = [*_numbers(attributes.get("_FillValue")), *_numbers(attributes.get("missing_value"))]
+    if stored.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true":
+        stored = np.dtype(f"u{stored.itemsize}")
+        fills = [fill % (1 << 8 * stored.itemsize) for fill in fills]
+    if stored.kind == "f":
+        # A fill value is often stated in one precision and stored in the other.
+        singles = [np.float32(fill) for fill in [*fills, _NETCDF_FILL] if 1e9 < abs(fill) < 1e38]
+        fills += [*map(float, singles), *(float(str(single)) for single in singles if stored.itemsize == 8)]
+    scale, offset = (_numbers(attributes.get(key)) for key in ("scale_factor", "add_offset"))
+    return Coding(stored, tuple(dict.fromkeys(fills)), scale[0] if scale else 1, offset[0] if offset else 0)
+
+
+def _limits(attribute: Any, dtype: np.dtype, stored: np.dtype) -> list[float]:
+    """Return an attribute as stored numbers. Like netCDF4, take none that the variable's type would change."""
+    stated = _numbers(attribute)
+    with np.errstate(all="ignore"):
+        cast = np.array(stated).astype(dtype)
+    return cast.astype(stored).tolist() if cast.tolist() == stated and dtype.kind != "b" else []
 
 
 def _numbers(attribute: Any) -> list[Any]:

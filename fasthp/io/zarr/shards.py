@@ -10,6 +10,7 @@ import io
 import os
 import struct
 import threading
+from collections.abc import Collection
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,14 @@ def has_our_encoding(array: zarr.Array) -> bool:
 
 
 class ShardReader:
-    """Reads spans of a 1-D array that has our encoding, from any thread."""
+    """Reads spans of a 1-D array that has our encoding, from any thread.
 
-    def __init__(self, array: zarr.Array, folder: str) -> None:
+    Only the `empty` shards may be absent, as they are once another program has copied the store.
+    """
+
+    def __init__(self, array: zarr.Array, folder: str, empty: Collection[int] = ()) -> None:
         assert array.shards is not None
+        self._empty = empty
         self._folder, self._key, self._fill = folder, array.metadata.encode_chunk_key, array.fill_value
         self._dtype = np.dtype(array.dtype).newbyteorder("<")
         self._chunk_length, self._chunks_a_shard = array.chunks[0], array.shards[0] // array.chunks[0]
@@ -92,10 +97,14 @@ class ShardReader:
     def _decode_chunks(self, first: int, chunks: np.ndarray) -> None:
         for shard, numbers in groupby(range(first, first + len(chunks)), lambda number: number // self._chunks_a_shard):
             path = f"{self._folder}/{self._key((shard,))}"
+            wanted = {number % self._chunks_a_shard: chunks[number - first] for number in numbers}
             try:
-                self._decode(path, {number % self._chunks_a_shard: chunks[number - first] for number in numbers})
+                self._decode(path, wanted)
             except FileNotFoundError as error:
-                raise InputError(f"the shard {path} is missing: convert or copy the store again") from error
+                if shard not in self._empty:
+                    raise InputError(f"the shard {path} is missing: convert or copy the store again") from error
+                for chunk in wanted.values():
+                    chunk[:] = self._fill
             except InputError:
                 raise
             except (ValueError, RuntimeError) as error:

@@ -1,12 +1,8 @@
-"""Zarr stores, the converter's and others, as groups of stored variables."""
+"""Opening a Zarr store. The converter's own is read shard by shard, without xarray, which is slow to import."""
 
-import base64
-import re
-import struct
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,73 +10,74 @@ import numpy as np
 import zarr
 
 from fasthp.errors import InputError
-from fasthp.io.cf.dataset_map import DatasetMap
-from fasthp.io.cf.variables import Group, Variable
+from fasthp.io.cf.cells import grid_attributes
+from fasthp.io.cf.variables import map_coding
 from fasthp.io.files import is_url
-from fasthp.io.source import MapInfo, Source, ordering_name
-from fasthp.io.table import Choices, Table, TableMap
+from fasthp.io.source import Column, MapInfo, Source
+from fasthp.io.table import Choices, Coding, StoredMap, Table, TableMap
 from fasthp.io.zarr.shards import ShardReader, has_our_encoding
+from fasthp.sphere.grids import Healpix
 
 RECORD_KEY = "fasthp"  # the group attribute with what the conventions cannot say
 FORMAT_VERSION = 1
-_KIND = "Zarr store"
 
 
-def open_zarr(path: str) -> DatasetMap:
+def open_zarr(path: str) -> StoredMap:
     attributes, arrays = _open_store(path)
-    original, first = _parse_record(attributes.pop(RECORD_KEY, None))
-    names = [name for name in first if name in arrays] + sorted(arrays.keys() - first)
-    group = Group({name: _variable(name, arrays[name]) for name in names}, attributes)
-    # Another program may have made something else of a converted store, and kept its attributes.
-    if original is None or any(array.ndim > 1 for array in arrays.values()):
-        return DatasetMap(group, _KIND)
-    ours = [name for name in names if arrays[name].ndim and has_our_encoding(arrays[name])]
-    readers = {name: ShardReader(arrays[name], f"{path.rstrip('/')}/{name}") for name in ours}
-    direct = {
-        name: replace(group.variables[name], fetch=partial(_fetch_span, readers[name], arrays[name].shape[0]))
-        for name in ours
-    }
-    return _ConvertedMap(Group(group.variables | direct, attributes), original, readers)
+    original, names, empty = _parse_record(attributes.pop(RECORD_KEY, None))
+    if original is not None and _is_as_converted(original, names, arrays):
+        readers = {n: ShardReader(arrays[n], f"{path.rstrip('/')}/{n}", empty.get(n, ())) for n in ("cell", *names)}
+        return _ConvertedMap(original, {name: arrays[name] for name in names}, readers)
+    from fasthp.io.cf.xarray_reader import open_store
+
+    arrays = {name: arrays[name] for name in (*names, *sorted(arrays)) if name in arrays}
+    return open_store(path, attributes, arrays, None if any(a.ndim > 1 for a in arrays.values()) else original)
 
 
-class _ConvertedMap(DatasetMap):
-    """A store that fasthp wrote: it stands for the map that it was made from, and is read shard by shard."""
+def _is_as_converted(original: MapInfo, names: Sequence[str], arrays: dict[str, zarr.Array]) -> bool:
+    """Another program may have made something else of the store, and kept its attributes. xarray adds a fill value."""
+    if not isinstance(original.grid, Healpix) or arrays.keys() - {"cell_ids"} != {"cell", "crs", *names}:
+        return False
+    columns = [arrays[name] for name in ("cell", *names)]
+    ours = all(has_our_encoding(a) and a.shape == columns[0].shape and "_FillValue" not in a.attrs for a in columns)
+    crs, _ = grid_attributes(Healpix(original.nside, original.stored_nest))
+    return ours and columns[0].ndim == 1 and crs.items() <= dict(arrays["crs"].attrs).items()
 
-    _name_key = "original_name"
+
+class _ConvertedMap(StoredMap):
+    """A store that fasthp wrote, which stands for the map that it was made from."""
+
+    kind = "HEALPix Zarr store"
     first_is_default = True
 
-    def __init__(self, group: Group, original: MapInfo, readers: dict[str, ShardReader]) -> None:
-        super().__init__(group, f"HEALPix {_KIND}")
-        self._original, self._readers = original, readers
+    def __init__(self, original: MapInfo, arrays: dict[str, zarr.Array], readers: dict[str, ShardReader]) -> None:
+        self._original, self._arrays, self._readers = original, arrays, readers
+
+    def names(self) -> list[str]:
+        return [str(array.attrs.get("original_name", name)) for name, array in self._arrays.items()]
 
     def open(self, choices: Choices) -> Source:
-        if choices.ordering == ordering_name(self._original.nest).lower():
-            choices = replace(choices, ordering=None)  # the flag that the converted file needed is no contradiction
+        original, names, stored = self._original, self.names(), list(self._arrays.items())
+        if choices.multiorder_nside is not None:
+            raise InputError("an Nside can be chosen only for a multi-order FITS file")
         choices.require_no_selection()
-        chosen = self._choose(choices)
-        space = self._space(chosen[0], choices)
-        grid, pixels = self._cells.locate(space, choices, is_sorted=True)
-        info = replace(
-            self._original,
-            grid=replace(grid, nest=self._original.nest),
-            columns=self._columns(chosen),
-            partial=self._original.partial or space.size < grid.size,
-        )
-        spans = [self._readers.get(variable.name) or partial(_read_span, variable) for variable in chosen]
-        codings = [variable.map_coding for variable in chosen]
-        return TableMap(info, _ShardTable(space.size, spans), codings, nest=grid.nest, pixels=pixels)
-
-
-def _read_span(variable: Variable, start: int, stop: int) -> np.ndarray:
-    return variable.read({variable.dims[0]: slice(start, stop)})
-
-
-def _fetch_span(reader: ShardReader, length: int, key: tuple[slice, ...]) -> np.ndarray:
-    return reader(*key[0].indices(length)[:2])
+        nest = choices.without_ordering(original.nest).nest("nested" if original.stored_nest else "ring")
+        columns, codings, readers = [], [], []
+        for place in choices.columns(names):
+            name, array = stored[place]
+            # Missing floats are NaN already, and with no fill to look for, chunks are decoded in place.
+            plain = array.dtype.kind == "f" and array.attrs.keys() <= {"grid_mapping", "coordinates", "units"}
+            codings.append(Coding(array.dtype) if plain else map_coding(array.dtype, array.attrs))
+            columns.append(Column(names[place], str(array.attrs.get("units", "")), codings[-1].dtype.name))
+            readers.append(self._readers[name])
+        length = stored[0][1].shape[0]
+        pixels = None if length == original.npix else self._readers["cell"](0, length)
+        info = replace(original, columns=tuple(columns), partial=original.partial or pixels is not None)
+        return TableMap(info, _ShardTable(length, readers), codings, nest=nest, pixels=pixels)
 
 
 class _ShardTable(Table):
-    def __init__(self, length: int, readers: Sequence[Callable[[int, int], np.ndarray]]) -> None:
+    def __init__(self, length: int, readers: Sequence[ShardReader]) -> None:
         super().__init__(length)
         self._readers = readers
 
@@ -89,7 +86,7 @@ class _ShardTable(Table):
 
     def span_into(self, start: int, stop: int, outs: Sequence[np.ndarray]) -> None:
         for read, out in zip(self._readers, outs, strict=True):
-            if not (isinstance(read, ShardReader) and read.fill(start, out)):
+            if not read.fill(start, out):
                 out[:] = read(start, stop)
 
 
@@ -105,36 +102,12 @@ def _open_store(path: str) -> tuple[dict[str, Any], dict[str, zarr.Array]]:
             raise InputError(f"{cause} ({error})") from error
 
 
-def _parse_record(record: Any) -> tuple[MapInfo | None, list[str]]:
-    """Return what a converted store was made from, and its arrays in the order of that map's columns."""
-    match record:
-        case None:
-            return None, []
-        case {"version": version, "map": dict(original), "arrays": list(names)} if version == FORMAT_VERSION:
-            return MapInfo.from_json(original), [str(name) for name in names]
+def _parse_record(record: Any) -> tuple[MapInfo | None, list[str], dict[str, Any]]:
+    """Return what a converted store was made from, its arrays in that map's order, and their empty shards."""
+    match record, isinstance(record, dict) and record.get("empty", {}):
+        case None, _:
+            return None, [], {}
+        case {"version": version, "map": dict(original), "arrays": [_, *_] as names}, dict(empty):
+            if version == FORMAT_VERSION and all(isinstance(shards, list) for shards in empty.values()):
+                return MapInfo.from_json(original), [str(name) for name in names], empty
     raise InputError(f"the store's {RECORD_KEY!r} attribute is damaged or from a newer fasthp: convert the map again")
-
-
-def _variable(name: str, array: zarr.Array) -> Variable:
-    attributes: dict[str, Any] = dict(array.attrs)
-    named = attributes.pop("_ARRAY_DIMENSIONS", None) or getattr(array.metadata, "dimension_names", None)
-    if not named or len(named) != array.ndim or not all(named):
-        named = [f"dim_{axis}" for axis in range(array.ndim - 1)] + ["cell"] * (array.ndim > 0)
-    dims, dtype = tuple(map(str, named)), np.dtype(array.dtype)
-    declared = attributes.get("_FillValue")
-    if isinstance(declared, str) and re.fullmatch(r"[A-Za-z0-9+/]{11}=", declared):  # xarray's form in Zarr v3
-        (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(declared))
-    # Zero is zarr's default, and never means missing. In v3 the fill may be any value, unless it is like -999 or 1e20.
-    fill = np.asarray(array.fill_value).item()
-    if fill and (array.metadata.zarr_format == 2 or (dtype.kind == "f" and abs(fill) >= 999)):
-        attributes.setdefault("_FillValue", fill)
-    if dtype.kind == "M":
-        attributes |= {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
-        return Variable(name, dims, array.shape, np.dtype(float), attributes, lambda key: _seconds(array[key]))
-    return Variable(
-        name, dims, array.shape, dtype, attributes, array.__getitem__, dict(zip(dims, array.chunks, strict=True))
-    )
-
-
-def _seconds(dates: Any) -> np.ndarray:
-    return (dates - np.datetime64(0, "s")) / np.timedelta64(1, "s")

@@ -75,7 +75,7 @@ def _write_store(
         for name, column, missing in zip(names, info.columns, sentinels, strict=True):
             attributes = _attributes(info, column, name, missing)
             arrays.append(create_array(path / name, most, np.dtype(column.dtype), attributes))
-    length = _fill(arrays, _in_runs(rows, shard_length(most)))
+    length, empty = _fill(arrays, _in_runs(rows, shard_length(most)))
     if not length:
         raise InputError("every pixel of the map is missing, so there is nothing to write")
     if length < most:
@@ -85,6 +85,7 @@ def _write_store(
     _write_grid(path, info)
     # The group comes last, so that an interrupted store does not open.
     record: dict[str, Any] = {"version": FORMAT_VERSION, "map": info.to_json(), "arrays": names}
+    record |= {"empty": {name: sorted(own) for name, own in zip(["cell", *names], empty, strict=True) if own}}
     _finish(path, with_history({RECORD_KEY: record}, "history"))
 
 
@@ -135,18 +136,21 @@ def _finish(path: Path, attributes: Attributes) -> None:
         zarr.consolidate_metadata(path)
 
 
-def _fill(arrays: Sequence[zarr.Array], shards: Iterable[tuple[int, Rows]]) -> int:
-    """Write each shard's worth of rows at its offset, and return the number of rows."""
+def _fill(arrays: Sequence[zarr.Array], shards: Iterable[tuple[int, Rows]]) -> tuple[int, list[list[int]]]:
+    """Write each shard's rows at its offset. Return the number of rows, and each array's shards that hold only fill."""
     ends = [0]
+    empty: list[list[int]] = [[] for _ in arrays]
 
     def write(shard: tuple[int, Rows]) -> None:
         start, columns = shard
-        for array, column in zip(arrays, columns, strict=True):
+        for array, column, own in zip(arrays, columns, empty, strict=True):
             array[start : start + len(column)] = column
+            if np.isnan(column).all() if column.dtype.kind == "f" else not column.any():
+                own.append(start // shard_length(array.shape[0]))
         ends.append(start + len(columns[0]))
 
     consume_in_threads(write, shards, most_threads=2)
-    return max(ends)
+    return max(ends), empty
 
 
 def _in_runs(rows: Iterable[Rows], length: int) -> Iterator[tuple[int, Rows]]:
