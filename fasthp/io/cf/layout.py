@@ -112,8 +112,9 @@ class Layout:
 
     def _without_dead_links(self, coordinate: Coordinate) -> Coordinate:
         def is_live(key: str, name: str) -> bool:
-            bounds = self._frame.record.coordinates.get(name)
-            return bounds is not None and (key != "edges" or bounds.values.size == coordinate.values.size + 1)
+            if (bounds := self._frame.record.coordinates.get(name)) is None:
+                return not name.strip()
+            return key != "edges" or bounds.values.size == coordinate.values.size + 1
 
         kept = {k: v for k, v in coordinate.attributes.items() if k not in BOUNDS_KEYS or is_live(k, str(v))}
         return replace(coordinate, attributes=kept)
