@@ -147,7 +147,7 @@ class DecoderMethod(TrainingMethod[Decoder]):
     def prepare(self, fit: MapFit[Decoder], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model, own, teacher = fit.model, self._own_grid, None
         if own is not None:
-            exact = MapFit(own.architecture.build(self.device), fit.survey, fit.bounds, step=fit.step)
+            exact = MapFit(own.architecture.build(self.device), fit.survey, fit.bounds, step=fit.step, pairs=fit.pairs)
             own.place(exact, data, monitor)
             own.smooth(exact, data, priors, monitor)
             teacher = Spline(own.architecture.level, exact.model.tensors()["grid"])

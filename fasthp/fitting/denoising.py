@@ -17,7 +17,8 @@ from fasthp.io.meaning import Meaning
 from fasthp.io.source import Source, tile_pixels
 from fasthp.models.noise import ColumnNoise, Noise, column_bytes, logarithm, sampled_spectrum
 from fasthp.models.pairs import Pair
-from fasthp.models.uncertainty import FEWEST_VALUES, MOST_CELLS, Quantity
+from fasthp.models.quantities import Quantity
+from fasthp.models.uncertainty import FEWEST_VALUES, MOST_CELLS
 from fasthp.priors.kriging import Data
 from fasthp.priors.noise import Filtered, wiener_filter
 from fasthp.priors.sites import Sites
@@ -59,7 +60,8 @@ class Denoised(Source):
         columns = tuple(replace(column, dtype=column.float_dtype.name) for column in source.info.columns)
         self.info, self.tiles = replace(source.info, columns=columns), source.tiles
         self._source, self._variance, self._holdouts, self._device = source, variance, holdouts, device
-        self._meanings, self._quantities, self._spacing = meanings, Quantity.all_of(meanings, pairs), grid.spacing
+        self._meanings, self._spacing = meanings, grid.spacing
+        self._quantities = Quantity.all_of(len(meanings), pairs)
         self._patch, self._kept_tiles = (COMPACT_PATCH, 0) if compact else (PATCH, len(self.tiles))
         self._held: dict[int, np.ndarray] = {}
         self._sums = np.zeros((len(columns), 3))

@@ -19,10 +19,11 @@ from fasthp.io.source import Source
 from fasthp.kernels.operands import FIXED_POINT_UNIT, MAX_FEATURES, Adam, Samples
 from fasthp.models import PRECISIONS
 from fasthp.models.model import Architecture, Model, Normalisation, time_waves_for
+from fasthp.models.pairs import Pair
 from fasthp.models.pyramid import PyramidArchitecture, PyramidModel, TableModel
 from fasthp.ops.backend import large_zeros
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.priors.gaps import fill_gaps
+from fasthp.priors.gaps import FEW_GAPS, fill_gaps
 from fasthp.priors.smoothness import Prior
 from fasthp.sphere.grids import TILE, Grid, Healpix
 from fasthp.sphere.levels import FINEST, EquirectLevels, Levels, keep_finest, one_level_of, pyramid_above
@@ -59,6 +60,7 @@ class MapFit(Generic[Built]):
     seconds: float = 0.0  # in those
     aids: Any = None  # what its method needs beside the model, until that is finished
     step: int = 0  # of a series
+    pairs: Sequence[Pair] = ()  # among its columns
 
 
 @dataclass(frozen=True)
@@ -283,7 +285,25 @@ def fill_cells(
         if has_data.any() and not has_data.all():
             smoothest = fill_gaps(level.only(FINEST), column, has_data, chosen, monitor.advance)
             column.copy_(column.where(has_data, smoothest.clamp_(*bounds)))
+    if fit.pairs:
+        _separate_e_and_b(level.only(FINEST), filled, known, fit, monitor)
     return filled
+
+
+def _separate_e_and_b(level: Levels, filled: Tensor, known: Tensor, fit: MapFit, monitor: Monitor) -> None:
+    from fasthp.models.quantities import Components, Quantity
+    from fasthp.priors.harmonics import covers_sphere, without_leakage
+
+    columns = len(filled) - len(fit.pairs)
+    for quantity in Quantity.all_of(columns, fit.pairs):
+        if quantity.spin != 2 or not covers_sphere(level):
+            continue
+        gaps = (~known[quantity.columns[0]]).nonzero()[:, 0]
+        if FEW_GAPS < len(gaps) < known.shape[1]:
+            stokes = Components(quantity, columns, level, filled.T, fit.survey.normalisation)
+            whole = stokes.read(torch.arange(known.shape[1], device=known.device)).cpu().numpy()
+            found = without_leakage(level, whole, gaps.cpu().numpy(), monitor.advance)
+            stokes.write(gaps, torch.from_numpy(found).to(known.device))
 
 
 def smoothing_bytes(level: Levels, outputs: int) -> int:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,15 +13,14 @@ from torch import Tensor
 from fasthp.errors import InputError, require_integer
 from fasthp.io.meaning import Meaning
 from fasthp.io.source import MapInfo, check_columns
-from fasthp.kernels.operands import Directions
 from fasthp.models.coverage import Coverage, own_pixels
 from fasthp.models.file import Contents
 from fasthp.models.interpolant import InterpolantArchitecture
 from fasthp.models.model import Keyframe, Motion, Normalisation, scale_times
 from fasthp.models.noise import ColumnNoise
-from fasthp.models.pairs import RADIANS, Pair, embed, project
+from fasthp.models.quantities import Components, Quantity
 from fasthp.ops.direct_grid import DirectGrid
-from fasthp.ops.geometry import pyramid_of, runs_of_cells
+from fasthp.ops.geometry import runs_of_cells
 from fasthp.priors.covariance import Spectrum
 from fasthp.priors.motion import motion_level
 from fasthp.priors.realisations import Cells, Gaps, Spread, noisy_spread
@@ -35,33 +33,6 @@ SUFFIX = "_STD"
 FEWEST_VALUES = 12  # from which a spectrum is estimated
 MOST_CELLS = 1 << 26  # without a value, or with a noisy one: each takes about 250 bytes
 NOTE = "a random realisation that agrees with the data, with seed {}: not an estimate"
-
-
-class Quantity(NamedTuple):
-    """A column, or a pair as one vector with a southward and an eastward component."""
-
-    columns: tuple[int, ...]
-    kind: str = ""  # of a pair
-
-    @staticmethod
-    def all_of(meanings: Sequence[Meaning], pairs: Sequence[Pair]) -> "list[Quantity]":
-        vectors = [Quantity(pair[:2], pair.kind) for pair in pairs if pair.kind not in RADIANS]
-        paired = {column for vector in vectors for column in vector.columns}
-        return sorted(vectors + [Quantity((column,)) for column in range(len(meanings)) if column not in paired])
-
-    @property
-    def spin(self) -> int:
-        return 0 if not self.kind else 1 if self.kind == "wind" else 2
-
-    @property
-    def order(self) -> list[int]:
-        """The column of each component."""
-        return list(self.columns[::-1] if self.kind == "wind" else self.columns)
-
-    def signed(self, rows: Tensor) -> Tensor:
-        """Turn the columns in `order` [components, n] into the components, or back."""
-        signs = {"wind": [-1, 1], "iau": [1, -1]}.get(self.kind)
-        return rows * rows.new_tensor(signs)[:, None] if signs else rows
 
 
 def with_uncertainty(
@@ -166,7 +137,7 @@ class _Work:
         info, shape = contents.info, contents.architecture
         self.count, self.device = len(info.columns), contents.predictor.keyframes[0].model.device
         self.added, self.level = self.count * errors, _own_level(contents)
-        self.quantities = Quantity.all_of(contents.meanings, contents.predictor.pairs)
+        self.quantities = Quantity.all_of(self.count, contents.predictor.pairs)
         linear = (*getattr(shape, "linear", ()), *range(self.count, self.count + self.added))
         self.shape = InterpolantArchitecture(level=self.level, outputs=shape.outputs + self.added, linear=linear)
         self._kept = [*range(self.count), *range(self.count + self.added, self.shape.outputs)]  # the model's own
@@ -199,14 +170,19 @@ class _Work:
         return self.contents.info.grid.spacing
 
     def keyframe(self, step: int, source: Keyframe, time: Tensor | None) -> Keyframe:
-        model, (means, scales) = self.shape.build(self.device), vars(source.normalisation).values()
-        table, deviations = model.grids["grid"].table, [0.0] * self.count
+        model, deviations = self.shape.build(self.device), [0.0] * self.count
+        table = model.grids["grid"].table
+
+        def normalisation() -> Normalisation:
+            own = source.normalisation.means, source.normalisation.scales
+            return Normalisation(*((*old[: self.count], *deviations[: self.added], *old[self.count :]) for old in own))
+
         for output, row in zip(self._kept, self._outputs(source, time), strict=True):
             table[:, output] = row
         for quantity in self.quantities:
             if self.contents.meanings[quantity.columns[0]].kind in ("class", "angle"):
                 continue
-            view = _View(quantity, self, table, source.normalisation)
+            view = Components(quantity, self.count + self.added, self.level, table, normalisation())
             try:
                 spread = self._spread(step, view)
             except InputError as error:
@@ -221,8 +197,7 @@ class _Work:
                 if spread.errors is not None:
                     errors = (spread.errors[place].square() + own**2).sqrt()
                     table[spread.cells, self.count + column] = (errors / (unit or 1.0) - 1).float()
-        parts = ((*old[: self.count], *deviations[: self.added], *old[self.count :]) for old in (means, scales))
-        return Keyframe(model, Normalisation(*parts))
+        return Keyframe(model, normalisation())
 
     def _outputs(self, source: Keyframe, time: Tensor | None) -> Tensor:
         model = source.model.loaded()
@@ -232,7 +207,7 @@ class _Work:
         parts = [model.predict(run, None if time is None else time.expand(run.size)) for run in runs]
         return torch.cat(parts, 1)[:, : self.level.rings[0].cells]
 
-    def _spread(self, step: int, view: "_View") -> Spread:
+    def _spread(self, step: int, view: Components) -> Spread:
         quantity, coverage = view.quantity, self.contents.coverages[step]
         own = replace(coverage, runs=coverage.runs[quantity.columns[0] :][:1]).to(self.device)
         runs = runs_of_cells(self.level, self.shape.batch_size(self.device), self.device)
@@ -254,7 +229,7 @@ class _Work:
         return self._gaps.spread(view.read, quantity.spin, given, random, errors=self.errors)
 
     def _noisy_spread(
-        self, view: "_View", known: Tensor, noise: Sequence[ColumnNoise], random: np.random.Generator | None
+        self, view: Components, known: Tensor, noise: Sequence[ColumnNoise], random: np.random.Generator | None
     ) -> Spread:
         cells, first = Cells.of(self.level, torch.ones_like(known), self.spacing), noise[0]
         centres, (white, pooling) = first.patches[:, :3].double().numpy(), first.scalars.tolist()
@@ -295,33 +270,3 @@ def _own_level(contents: Contents) -> Levels:
         return EquirectLevels.matching(grid)
     levels = shape.pyramids.get("grid")
     return HealpixLevels((grid.nside,), levels.regions if isinstance(levels, HealpixLevels) else ())
-
-
-class _View:
-    """One quantity's components in a new keyframe's table, in the map's unit."""
-
-    def __init__(self, quantity: Quantity, work: _Work, table: Tensor, normalisation: Normalisation) -> None:
-        self.quantity, self._table, self._pyramid = quantity, table, pyramid_of(work.level, work.device)
-        thirds = [z for z, pair in enumerate(work.contents.predictor.pairs, work.count) if pair[:2] == quantity.columns]
-        self._outputs = [*quantity.columns, *(third + work.added for third in thirds)]
-        own = [*quantity.columns, *thirds]
-        self._normalisation = Normalisation(*(tuple(part[at] for at in own) for part in vars(normalisation).values()))
-        self._pairs = [Pair(0, 1, quantity.kind)] * len(thirds)
-        self._order = -1 if quantity.kind == "wind" else 1
-
-    def centres(self, cells: Tensor) -> Directions:
-        return self._pyramid.centres(-1, cells)
-
-    def read(self, cells: Tensor) -> Tensor:
-        values = self._normalisation.undo(torch.stack([self._table[cells, output] for output in self._outputs]))
-        if self._pairs:
-            values = torch.stack(list(project(self._pairs, values, self.centres(cells)))[:: self._order])
-        return self.quantity.signed(values)
-
-    def write(self, cells: Tensor, values: Tensor) -> None:
-        if self._pairs:
-            columns = torch.stack(list(self.quantity.signed(values))[:: self._order])
-            values = embed(self._pairs, columns, self.centres(cells))
-        self._normalisation.apply(values := values.clone())
-        for output, row in zip(self._outputs, values, strict=True):
-            self._table[cells, output] = row.float()

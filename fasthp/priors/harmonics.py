@@ -1,4 +1,4 @@
-"""What needs the harmonics of a whole HEALPix map. Maps are [components, pixels] in RING order, on the host."""
+"""What needs the harmonics of a map of the whole sphere. Maps are [components, cells] of a level, on the host."""
 
 import math
 
@@ -10,25 +10,59 @@ from scipy.fft import dct, idct
 from scipy.ndimage import gaussian_filter1d
 
 from fasthp.priors.covariance import Spectrum
+from fasthp.priors.smoothness import Tick, conjugate_gradients
+from fasthp.sphere.levels import HealpixLevels, Levels
 
 FEWEST_MODES = 300  # that a measured C_l is the mean of
 STEEPEST = 6.0  # the slope of a spectrum that whitening undoes
 LEAST_OVERLAP = 0.2  # of a mask with itself, below which its correlation function is too small to divide by
 BOUND = 2.0  # a measured spectrum is within this factor of what the filled map's allows
 
+ROUNDS, STEPS = 3, 3  # of the removal of leaked B; each round measures anew how much of it is left
+FIRST_BAND, BAND_RATIO = 24, 1.3  # the multipoles over which E and B are compared
+LEAST_CONTRAST, MOST_CONTRAST = 2.5, 100.0  # between EE and BB. Dust has 2, which says nothing of its gaps
+
+
+def covers_sphere(level: Levels) -> bool:
+    if isinstance(level, HealpixLevels):
+        return not level.regions
+    at_poles = math.radians(90 - min(level.lats[0], -level.lats[-1])) < 1.5 * level.spacing
+    return at_poles and level.frame.span == 360 and not (level.frame.margin or level.chart)
+
+
+def band_limit(level: Levels) -> int:
+    """Return the last multipole that a level's cells can tell from the others."""
+    if isinstance(level, HealpixLevels):
+        return 3 * level.nsides[-1] - 1
+    return max(round(math.pi / level.spacing) - 1, 2)
+
 
 class Harmonics:
     """Transforms between maps, of spin 0 or with a southward and an eastward component, and a_lm or E and B."""
 
-    def __init__(self, nside: int, spin: int, lmax: int) -> None:
-        rings = ducc0.healpix.Healpix_Base(nside, "RING").sht_info()
-        self._options = rings | {"lmax": lmax, "spin": spin, "nthreads": torch.get_num_threads()}
-        self.lmax, self.pixel_area = lmax, math.pi / 3 / nside**2
+    def __init__(self, level: Levels, spin: int, lmax: int) -> None:
+        rings = level.rings[-1]
+        self._options = {
+            "theta": rings.theta,
+            "nphi": rings.count.astype(np.uint64),
+            "phi0": math.pi * rings.shifted / rings.count,
+            "ringstart": rings.start.astype(np.uint64),
+            "lmax": lmax,
+            "spin": spin,
+            "nthreads": torch.get_num_threads(),
+        }
+        self.lmax = lmax
         self.degrees = np.concatenate([np.arange(order, lmax + 1, dtype=np.int32) for order in range(lmax + 1)])
+        self.areas: np.ndarray  # of the cells, or one for all
+        if isinstance(level, HealpixLevels):
+            self.areas = np.array([4 * math.pi / rings.cells], np.float32)
+        else:
+            edges = np.concatenate([[0], (rings.theta[1:] + rings.theta[:-1]) / 2, [math.pi]])
+            self.areas = (-math.tau * np.diff(np.cos(edges)) / rings.count).astype(np.float32).repeat(rings.count)
 
     def analyse(self, maps: np.ndarray) -> np.ndarray:
-        """Return the transpose of `synthesise`, scaled to be nearly its inverse."""
-        return ducc0.sht.adjoint_synthesis(map=maps.astype(np.float32, copy=False), **self._options) * self.pixel_area
+        """Return the transpose of `synthesise`, weighted to be nearly its inverse."""
+        return ducc0.sht.adjoint_synthesis(map=np.multiply(maps, self.areas, dtype=np.float32), **self._options)
 
     def synthesise(self, modes: np.ndarray) -> np.ndarray:
         return ducc0.sht.synthesis(alm=modes.astype(np.complex64, copy=False), **self._options)
@@ -52,13 +86,12 @@ def smoothed(powers: np.ndarray, modes: float = FEWEST_MODES) -> np.ndarray:
     return np.stack([np.interp(place, even, row) for row in rows]) / flattening
 
 
-def measure_powers(filled: np.ndarray, known: np.ndarray, spin: int) -> np.ndarray:
+def measure_powers(level: HealpixLevels, filled: np.ndarray, known: np.ndarray, spin: int) -> np.ndarray:
     """Return the spectra [components, 3 Nside] of a map whose gaps are filled smoothly.
 
     It is roughly whitened before its gaps are cut out again, because a mask hardly biases a flat spectrum.
     """
-    nside = healpy.npix2nside(len(known))
-    harmonics, degrees = Harmonics(nside, spin, 3 * nside - 1), np.arange(3 * nside)
+    harmonics, degrees = Harmonics(level, spin, band_limit(level)), np.arange(band_limit(level) + 1)
     modes = harmonics.analyse(filled)
     modes += harmonics.analyse(filled - harmonics.synthesise(modes))  # or large scales would leak into the smallest
     rough = smoothed(harmonics.powers(modes))
@@ -66,28 +99,72 @@ def measure_powers(filled: np.ndarray, known: np.ndarray, spin: int) -> np.ndarr
         return rough
     # Past a band limit there is only what the filling made, which must not be raised to the level of the rest.
     steepest = (degrees + 1.0) ** STEEPEST
-    level = np.maximum.accumulate(rough * steepest, axis=1) / steepest + 1e-12 * rough.max() + 1e-30
-    white = harmonics.synthesise(harmonics.filtered(modes, level**-0.5))
+    usual = np.maximum.accumulate(rough * steepest, axis=1) / steepest + 1e-12 * rough.max() + 1e-30
+    white = harmonics.synthesise(harmonics.filtered(modes, usual**-0.5))
     white *= known
-    powers = level * smoothed(_decoupled(harmonics.powers(harmonics.analyse(white)), known))
+    powers = usual * smoothed(_decoupled(level, harmonics.powers(harmonics.analyse(white)), known))
     return powers.clip(rough / BOUND, BOUND * rough / known.mean())
 
 
-def _decoupled(powers: np.ndarray, known: np.ndarray) -> np.ndarray:
+def _decoupled(level: Levels, powers: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Undo a mask's blur along l, by dividing the map's correlation function by the mask's, as PolSpice does."""
     count = powers.shape[1]
-    scalar, degrees = Harmonics(count // 3, 0, count - 1), np.arange(count)
+    scalar, degrees = Harmonics(level, 0, count - 1), np.arange(count)
     of_mask = scalar.powers(scalar.analyse(known[None]))[0] * (2 * degrees + 1) / (4 * math.pi)
     overlaps = np.polynomial.legendre.legval(np.cos(math.pi * degrees / count), of_mask)
     overlaps[0] = known.mean()
     return idct(dct(powers) / np.maximum(overlaps, LEAST_OVERLAP * known.mean()))
 
 
-def simulate(spectrum: Spectrum, nside: int, random: np.random.Generator) -> np.ndarray:
+def simulate(level: Levels, spectrum: Spectrum, random: np.random.Generator) -> np.ndarray:
     """Return a Gaussian map that has this spectrum."""
-    harmonics = Harmonics(nside, spectrum.spin, spectrum.powers.shape[1] - 1)
+    harmonics = Harmonics(level, spectrum.spin, spectrum.powers.shape[1] - 1)
     modes = random.standard_normal((len(spectrum.powers), 2 * len(harmonics.degrees)), np.float32).view(np.complex64)
     modes[:, : harmonics.lmax + 1] = math.sqrt(2) * modes[:, : harmonics.lmax + 1].real  # those with m = 0
     maps = harmonics.synthesise(harmonics.filtered(modes, np.sqrt(spectrum.powers / 2)))
     maps += math.sqrt(spectrum.white) * random.standard_normal(maps.shape, np.float32)
     return maps
+
+
+def without_leakage(level: Levels, filled: np.ndarray, gaps: np.ndarray, tick: Tick) -> np.ndarray:
+    """Return Q and U at the cells `gaps`, such that B is as small beside E as it is in the data, or E beside B.
+
+    A local fill leaves the ambiguous modes to chance. The change d minimises |d|^2 + (EE / BB - 1) |B|^2, band by band.
+    """
+    unit = float(np.abs(filled).max()) or 1.0
+    harmonics, filled = Harmonics(level, 2, band_limit(level)), (filled / unit).astype(np.float32, copy=False)
+    areas = np.broadcast_to(harmonics.areas / harmonics.areas.max(), filled.shape)[:, gaps].ravel()
+    shares, change = torch.from_numpy(areas), torch.zeros(len(areas))
+
+    def pull(modes: np.ndarray) -> torch.Tensor:
+        tick()
+        return torch.from_numpy(harmonics.synthesise(harmonics.filtered(modes, weights))[:, gaps].ravel())
+
+    def curvature(direction: torch.Tensor) -> torch.Tensor:
+        maps = np.zeros_like(filled)
+        maps[:, gaps] = direction.view(2, -1).numpy()
+        return pull(harmonics.analyse(maps)).add_(direction).mul_(shares)
+
+    for _ in range(ROUNDS):
+        modes = harmonics.analyse(filled)
+        weights = _contrasts(harmonics.powers(modes))
+        if not weights.any():
+            break
+        residual = pull(modes).add_(change).mul_(shares).neg_()
+        # The cost of a transform is the cube of its last multipole, and beyond this one noise makes E and B alike.
+        harmonics = Harmonics(level, 2, max(int(np.flatnonzero(weights.any(0))[-1]), 2))
+        step = conjugate_gradients(curvature, torch.zeros_like(change), residual, 1 / shares, STEPS)
+        filled[:, gaps] += step.view(2, -1).numpy()
+        change += step
+    return unit * filled[:, gaps].astype(np.float64)
+
+
+def _contrasts(powers: np.ndarray) -> np.ndarray:
+    """Return about BB / EE - 1 and EE / BB - 1 for each l, or 0 where that is not well above chance."""
+    degrees = np.arange(powers.shape[1])
+    bands = (np.log(np.maximum(degrees, 1) / FIRST_BAND) / math.log(BAND_RATIO) + 1).clip(min=0).astype(np.int64)
+    shares = powers / (smoothed(powers).sum(0) + 1e-30) * (2 * degrees + 1)
+    sums = np.stack([np.bincount(bands, row) for row in shares])
+    contrasts = (sums[::-1] / (sums + 1e-30) - LEAST_CONTRAST).clip(0, MOST_CONTRAST)
+    middles = np.bincount(bands, degrees) / np.bincount(bands)
+    return np.stack([np.interp(degrees, middles, row) for row in contrasts])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -147,22 +148,14 @@ class Gaps:
         variable = _choose_variable(values, sites, self._sample, read, plain=given is not None)
         usual = variable.apply(values, sites)
         data = Data(sites, usual[..., None], torch.zeros_like(usual))
-        spectrum, simulated = self._spectrum(data, read, variable, spin, given)
+        whole = partial(self._whole, read, variable)
+        spectrum, simulated = self._spectrum(data, whole, variable, spin, given)
         covariance = Covariance.of(spectrum, self.spacing, usual.device)
         amplitude = estimate_amplitude(covariance, data, AMPLITUDES, tick)
         sizes = _sizes(amplitude, targets, usual)
         draw = deviations = None
         if random is not None:
-            if simulated:  # what the data would not tell of another sky is a draw of what they do not tell of this one
-                other = torch.from_numpy(harmonics.simulate(spectrum, self._nside, random)).to(usual.device)
-                both = torch.stack([usual, other[:, cells].T.double()], 2)
-                mean, told = descend(covariance, data._replace(values=both), targets, None, tick).unbind(2)
-                scatter = other[:, gaps].T - told
-            else:
-                both, innovations = torch.stack([usual, torch.zeros_like(usual)], 2), _normal(random, targets, usual)
-                mean, scatter = descend(
-                    covariance, data._replace(values=both), targets, None, tick, innovations
-                ).unbind(2)
+            mean, scatter = self._draw(covariance, data, spectrum if simulated else None, whole, random)
             draw = variable.undo(mean + sizes * scatter, targets)
         if errors:
             mean, variances = krige(covariance, data, targets, None, tick)
@@ -171,25 +164,54 @@ class Gaps:
             deviations = _taken_back(variable, estimate, widths, targets)
         return Spread(gaps, draw, deviations, float(values.std()))
 
-    @property
-    def _nside(self) -> int:
-        """Of a level that covers the sphere, or else 0."""
-        return self.level.nsides[-1] if isinstance(self.level, HealpixLevels) and not self.level.regions else 0
+    def _draw(
+        self,
+        covariance: Covariance,
+        data: Data,
+        spectrum: Spectrum | None,
+        whole: Callable[[], Tensor],
+        random: np.random.Generator,
+    ) -> tuple[Tensor, ...]:
+        """Return the gaps' mean and a draw of the rest, each [gaps, components]. A `spectrum` is simulated whole."""
+        (gaps, targets), usual = self.gaps, data.values[..., 0]
+        if spectrum is None:
+            both = data._replace(values=torch.stack([usual, torch.zeros_like(usual)], 2))
+            return descend(covariance, both, targets, None, self.tick, _normal(random, targets, usual)).unbind(2)
+        # What the data would not tell of another sky is a draw of what they do not tell of this one.
+        other = torch.from_numpy(harmonics.simulate(self.level, spectrum, random)).to(usual.device)
+        both = data._replace(values=torch.stack([usual, other[:, self.heeded.index].T.double()], 2))
+        mean, told = descend(covariance, both, targets, None, self.tick).unbind(2)
+        hidden = other[:, gaps].T
+        if covariance.spin == 2:
+            mean, told = self._without_leakage(whole(), mean), self._without_leakage(other, told)
+        return mean, hidden - told
+
+    def _without_leakage(self, whole: Tensor, inside: Tensor) -> Tensor:
+        """Blocks cannot see the largest scales, at which E would turn into B."""
+        filled, gaps = whole.cpu().numpy(), self.gaps.index.cpu().numpy()
+        filled[:, gaps] = inside.T.cpu().numpy()
+        return torch.from_numpy(harmonics.without_leakage(self.level, filled, gaps, self.tick)).to(inside).T
+
+    def _whole(self, read: Reader, variable: _Variable) -> Tensor:
+        """Return every cell [components, cells] in a plain `variable`."""
+        every = torch.arange(len(self.known), device=self.known.device).split(ALL_HEEDED)
+        return torch.cat([((read(part) - variable.trend.coef[0]) / variable.scale).float() for part in every], 1)
 
     def _spectrum(
-        self, data: Data, read: Reader, variable: _Variable, spin: int, given: np.ndarray | None
+        self, data: Data, whole: Callable[[], Tensor], variable: _Variable, spin: int, given: np.ndarray | None
     ) -> tuple[Spectrum, bool]:
-        """Return it in the `variable`, and whether a whole sky can be simulated from it."""
+        """Return it in the `variable`, and whether to simulate a whole sky from it."""
+        level, everywhere = self.level, harmonics.covers_sphere(self.level)
+        sky = level if isinstance(level, HealpixLevels) and everywhere and level.nsides[-1] > 2 else None
         if given is not None:
-            powers = given[:, : 3 * self._nside or last_multipole(self.spacing)] / variable.scale**2
+            count = last_multipole(self.spacing) if sky is None else harmonics.band_limit(sky) + 1
+            powers = given[:, :count] / variable.scale**2
             _check_match(powers, data, spin, self.spacing, self.tick)
-        elif self._nside > 2 and variable.plain and self.known.float().mean() >= LEAST_COVER:
-            every = torch.arange(len(self.known), device=self.known.device).split(ALL_HEEDED)
-            parts = [((read(part) - variable.trend.coef[0]) / variable.scale).float().cpu() for part in every]
-            powers = harmonics.measure_powers(torch.cat(parts, 1).numpy(), self.known.cpu().numpy(), spin)
+        elif sky is not None and variable.plain and self.known.float().mean() >= LEAST_COVER:
+            powers = harmonics.measure_powers(sky, whole().cpu().numpy(), self.known.cpu().numpy(), spin)
         else:
-            return estimate_spectrum(data, spin, self.spacing, self.tick), False
-        return complete_spectrum(data, powers, spin, self.spacing, self.tick), self._nside > 0
+            return estimate_spectrum(data, spin, self.spacing, self.tick), everywhere and spin == 2
+        return complete_spectrum(data, powers, spin, self.spacing, self.tick), everywhere
 
 
 def _check_match(powers: np.ndarray, data: Data, spin: int, spacing: float, tick: Tick) -> None:
