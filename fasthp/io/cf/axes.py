@@ -18,9 +18,11 @@ _ROUNDING = 0.1  # of a step: some files give longitudes to two decimals
 
 def degrees_per(unit: str) -> float:
     """Return the degrees north or east in one unit of a latitude or longitude."""
-    if unit.strip().lower().startswith("rad"):
+    unit = unit.strip().lower()
+    if unit.startswith("rad"):
         return 180 / math.pi
-    return -1.0 if re.fullmatch(r"(deg(rees?)?|°)?[ _]?(w(est)?|s(outh)?)", unit.strip(), re.I) else 1.0
+    way = re.sub(r"^(deg(ree)?s?|°)?[ _]?", "", unit)
+    return -1.0 if way in ("w", "west", "s", "south") else 1.0
 
 
 def latlon_grid(lats: np.ndarray, lons: np.ndarray, *, means: bool = False) -> tuple[LatLon, Order]:

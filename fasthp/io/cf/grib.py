@@ -30,6 +30,7 @@ _TIEBREAKS = ["bottomLevel", "percentileValue", "constituentType", "aerosolType"
 _PARAMETER = ("discipline", "parameterCategory", "parameterNumber", "table2Version", "indicatorOfParameter")
 _DESCRIPTION = ("paramId", "shortName", "name", "cfName", "dataType", "typeOfLevel", "stepType", "uvRelativeToGrid")
 _CF_KEYS = {"long_name": "GRIB_name", "standard_name": "GRIB_cfName"}
+_ALONG_GRID = {"eastward_wind": {"standard_name": "x_wind"}, "northward_wind": {"standard_name": "y_wind"}}
 _SCANNING = ("iScansNegatively", "jScansPositively", "jPointsAreConsecutive", "alternativeRowScanning")
 _DATES = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 _DEPTH = {"standard_name": "depth", "units": "m", "positive": "down"}
@@ -145,6 +146,8 @@ class GribMap(StoredMap):
         with self._field(messages[0]) as handle:
             attributes = _described(handle, _DESCRIPTION) | {"units": _get(handle, "units", str) or "1"}
         attributes |= {cf: attributes[key] for cf, key in _CF_KEYS.items() if key in attributes}
+        if "y" in self._geometry.sizes and attributes.get("GRIB_uvRelativeToGrid") == 1:
+            attributes |= _ALONG_GRID.get(attributes.get("standard_name", ""), {})
         attributes |= {"grid_mapping": "crs"} if "crs" in self._geometry.coordinates else {}
         for key in rows.columns.intersection([*_PLACES[:-1], rows["typeOfLevel"].iloc[0]]):
             if key not in (*own, *(name for name, c in coordinates.items() if not c.ndim or name not in dims)):

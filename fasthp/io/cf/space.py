@@ -16,7 +16,7 @@ from fasthp.io.source import check_points, check_sides, is_numeric
 from fasthp.io.times import has_dates, stated_times
 from fasthp.sphere.grids import MAX_NODES, Curvilinear, Grid
 
-_UNITS = {"latitude": r"degrees?[ _]?(n(orth)?|s(outh)?)", "longitude": r"degrees?[ _]?(e(ast)?|w(est)?)"}
+_UNITS = {"latitude": r"degrees?+[ _]?(n(orth)?|s(outh)?)", "longitude": r"degrees?[ _]?(e(ast)?|w(est)?)"}
 _NAMES = {
     "latitude": r"(nav_|c|x)?lat(itude)?s?",
     "longitude": r"(nav_|c|x)?lon(g|gitude)?s?",

@@ -5,7 +5,6 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise, product
 
 import numpy as np
@@ -52,7 +51,7 @@ class StepReader:
         self._banded = together == 1 and chunk_bytes <= self._budget / 4 < step_bytes / 4 and how.kept is None
         self._bands = np.union1d(rows[:: max(int(min(BAND_BYTES, self._budget) // chunk_bytes), 1)], rows[-1:])
         self.held_bytes = min(step_bytes * (together + 1), self._budget + step_bytes * (step_bytes <= self._budget))
-        self._slab = lru_cache(maxsize=4 if self._banded else 1)(self._read)
+        self._slabs: dict[tuple[int, int, int], np.ndarray] = {}  # the latest last
         self._reading = threading.Lock()
 
     def whole(self, place: int) -> np.ndarray | None:
@@ -84,6 +83,14 @@ class StepReader:
         with self._reading:
             bands = [self._slab(place, a, b)[0, :, max(first - a, 0) : end - a] for a, b in pairwise(edges.tolist())]
         return bands[0] if len(bands) == 1 else np.concatenate(bands, 1)
+
+    def _slab(self, run: int, first: int, end: int) -> np.ndarray:
+        """As `_read`, remembering the last few. `lru_cache` would make a cycle, and so keep the file open."""
+        key = run, first, end
+        if key not in self._slabs and len(self._slabs) == (4 if self._banded else 1):
+            del self._slabs[next(iter(self._slabs))]
+        self._slabs[key] = self._slabs.pop(key) if key in self._slabs else self._read(*key)
+        return self._slabs[key]
 
     def _read(self, run: int, first: int, end: int) -> np.ndarray:
         """Return some rows [steps, columns, *space] of a run of steps."""
