@@ -2,12 +2,36 @@
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Self
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 10.0
+COMPILING = "fasthp: compiling for this processor, which later runs will not have to do"
+
+_audiences = 0  # commands and displays of progress that are under way, in any thread
+_said_compiling = False
+
+
+@contextmanager
+def with_audience() -> Iterator[None]:
+    """Inside, the user wants to hear of a long wait."""
+    global _audiences
+    _audiences += 1
+    try:
+        yield
+    finally:
+        _audiences -= 1
+
+
+def say_compiling() -> None:
+    global _said_compiling
+    if _audiences and not _said_compiling:
+        _said_compiling = True
+        tqdm.write(COMPILING, sys.stderr)
 
 
 class Progress:
@@ -18,7 +42,9 @@ class Progress:
         on_terminal = shown and sys.stderr.isatty()
         self._task, self._total, self.done = task, total, 0
         self._logged = shown and not on_terminal
-        self._last_line = time.monotonic()
+        self._last_line, self._open = time.monotonic(), ExitStack()
+        if shown:
+            self._open.enter_context(with_audience())
         self._bar = tqdm(desc=task, total=total, unit=unit, unit_scale=True, leave=False) if on_terminal else None
 
     def advance(self, pixels: int) -> None:
@@ -40,5 +66,6 @@ class Progress:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._open.close()
         if self._bar is not None:
             self._bar.close()

@@ -3,7 +3,11 @@ import resource
 import subprocess
 import sys
 
+import numba
 import pytest
+
+import fasthp.compiling  # noqa: F401
+from fasthp import progress
 
 CALLER = """
 from pathlib import Path
@@ -45,3 +49,18 @@ def test_code_is_cached_in_the_users_folder_or_not_at_all(tmp_path, pytestconfig
     assert subprocess.check_output(command, env=environment, preexec_fn=limit_files).split() == [b"5", b"0"]
     cached = list(tmp_path.rglob("*.nbc"))
     assert len(cached) == (folder == "writable") and all(path.is_relative_to(cache) for path in cached)
+
+
+def test_only_a_first_compilation_with_an_audience_is_announced(monkeypatch, capsys):
+    def compile_one():
+        function = numba.njit(eval("lambda: 1", {"__name__": "fasthp.example"}))
+        assert function() == 1
+        return function
+
+    monkeypatch.setattr(progress, "_said_compiling", False)
+    with progress.Progress("work", 1, shown=False):
+        compiled = compile_one()
+    with progress.Progress("work", 1, shown=True):
+        assert compiled() == numba.njit(lambda: 1)() and not capsys.readouterr().err
+        compile_one(), compile_one()
+    assert capsys.readouterr() == ("", progress.COMPILING + "\n")

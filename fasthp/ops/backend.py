@@ -24,6 +24,7 @@ from fasthp.kernels.operands import (
     SplineRings,
     Stencils,
 )
+from fasthp.ops.threads import share_cores
 
 OLDEST_CAPABILITY = (8, 0)
 
@@ -108,6 +109,7 @@ def describe_device(device: torch.device) -> str:
 
 def running_on(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` current, because Triton launches there wherever its tensors are."""
+    share_cores()
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 

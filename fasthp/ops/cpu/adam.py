@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from fasthp.kernels.operands import COARSE_ROWS, PAGE_BITS, Adam, AdamState
@@ -24,7 +23,7 @@ def adam(state: AdamState, settings: Adam, clock: Tensor) -> None:
     means = state.values[:0] if state.means is None else state.means
     corrections = 1 / (1 - settings.beta1**step), 1 / (1 - settings.beta2**step)
     numbers = tuple(np.float32(number) for number in (settings.rate * factor, *settings[1:], *corrections))
-    run(_update_pages, *(tensor.view(-1) for tensor in (*state[:3], means)), touched, page, numbers)
+    run(_update_pages, LANES, *(tensor.view(-1) for tensor in (*state[:3], means)), touched, page, numbers)
 
 
 @serial
@@ -44,10 +43,17 @@ def _update(values: Array, gradients: Array, squares: Array, means: Array, numbe
 
 @parallel
 def _update_pages(
-    values: Array, gradients: Array, squares: Array, means: Array, touched: Array, size: int, numbers: tuple
+    tasks: range,
+    values: Array,
+    gradients: Array,
+    squares: Array,
+    means: Array,
+    touched: Array,
+    size: int,
+    numbers: tuple,
 ) -> None:
-    for lane in prange(LANES):
-        for first in range(np.int64(lane) * PAGES_A_TURN, len(touched), LANES * PAGES_A_TURN):
+    for lane in tasks:
+        for first in range(lane * PAGES_A_TURN, len(touched), LANES * PAGES_A_TURN):
             _update_marked(
                 (values, gradients, squares, means), touched[first : first + PAGES_A_TURN], first, size, numbers
             )

@@ -2,12 +2,12 @@
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from fasthp.kernels import operands
 from fasthp.kernels.operands import PAGE_BITS, VALUE, AdamState, Corners, Gradients, Samples, Stencils
-from fasthp.ops.cpu.grid import ONE, RUN, ZERO, Array, Located, locate, stencil
+from fasthp.ops.cpu.grid import ONE, RUN, ZERO, Array, Located, locate, runs, stencil
 from fasthp.ops.cpu.jit import constant, parallel, run, serial, threads
 
 LATENT_GAIN, STIFFEST = map(np.float32, (operands.LATENT_GAIN, operands.STIFFEST))
@@ -21,7 +21,8 @@ def gather_corners(table: Tensor, stencils: Stencils, samples: Samples, fields: 
         table.new_empty((4 * features + 4, fields * n)), sums, scales, torch.empty((4, n), dtype=torch.int32)
     )
     places = locate(stencils.edges, samples)
-    run(_gather, table.view(-1), stencils.entries[0].view(-1), stencils.edges, *places, *corners, constant(features))
+    grid = table.view(-1), stencils.entries[0].view(-1), stencils.edges
+    run(_gather, runs(samples), *grid, *places, *corners, constant(features))
     return corners
 
 
@@ -35,11 +36,13 @@ def scatter_corners(state: AdamState, corners: Corners, outputs: Tensor, gradien
         gradients.outputs.view(-1),
         gradients.features,
     )
-    run(_scatter, table.view(-1), state.touched, gains.view(-1), *sources, threads(), features)
+    zones = threads()
+    run(_scatter, zones, table.view(-1), state.touched, gains.view(-1), *sources, zones, features)
 
 
 @parallel
 def _gather(
+    tasks: range,
     cells: Array,
     words: Array,
     edges: Array,
@@ -52,8 +55,8 @@ def _gather(
     rows: Array,
     features: tuple,
 ) -> None:
-    for run_index in prange((len(band) + RUN - 1) // RUN):
-        start = np.int64(run_index) * RUN
+    for run_index in tasks:
+        start = run_index * RUN
         places = band[start : start + RUN], position[start : start + RUN], longitude[start : start + RUN]
         scratch = np.empty((4 * len(features) + 4, RUN), np.float32)
         _gather_run(cells, words, edges, places, (inputs, sums, scales, rows), scratch, start, features)
@@ -101,6 +104,7 @@ def _gather_run(
 
 @parallel
 def _scatter(
+    tasks: range,
     cells: Array,
     touched: Array,
     gains: Array,
@@ -115,7 +119,7 @@ def _scatter(
 ) -> None:
     """A task owns a range of rows, so none needs an atomic and the sums have one order."""
     fields, n = scales.shape
-    for zone in prange(zones):
+    for zone in tasks:
         low, high = (len(touched) * zone // zones) << PAGE_BITS, (len(touched) * (zone + 1) // zones) << PAGE_BITS
         changes = np.empty((4 * len(features) + 4, RUN), np.float32)
         for start in range(0, n, RUN):

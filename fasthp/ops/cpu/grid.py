@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from fasthp.kernels.operands import (
@@ -38,7 +38,8 @@ def lookup(
     mode: int = VALUE,
 ) -> None:
     places = locate(stencils.edges, samples)
-    run(_lookup, table, *stencils[:2], *places, given(features), given(sums), mode, constant(table.shape[1]))
+    buffers = given(features), given(sums)
+    run(_lookup, runs(samples), table, *stencils[:2], *places, *buffers, mode, constant(table.shape[1]))
 
 
 def scatter(
@@ -54,6 +55,7 @@ def scatter(
     touched = torch.empty(0, dtype=torch.int8) if touched is None else touched
     run(
         _scatter,
+        len(stencils.entries) * zones,
         table,
         *stencils[:2],
         *locate(stencils.edges, samples),
@@ -67,17 +69,23 @@ def scatter(
 
 def corners(stencils: Stencils, samples: Directions, mode: int = VALUE) -> tuple[Tensor, Tensor]:
     rows, weights = torch.empty(4, samples.size, dtype=torch.int64), torch.empty(4, samples.size, dtype=torch.float32)
-    run(_corners, rows, weights, stencils.entries[0].view(-1), stencils.edges, *locate(stencils.edges, samples), mode)
+    places = locate(stencils.edges, samples)
+    run(_corners, runs(samples), rows, weights, stencils.entries[0].view(-1), stencils.edges, *places, mode)
     return rows, weights
+
+
+def runs(samples: Samples) -> int:
+    return -(-samples.size // RUN)
 
 
 def locate(edges: Tensor, samples: Samples) -> Located:
     places = np.empty(samples.size, np.uint32), np.empty(samples.size, np.float32), np.empty(samples.size, np.int64)
     if isinstance(samples, Directions):
-        run(_locate_directions, *places, edges, *samples)
+        run(_locate_directions, runs(samples), *places, edges, *samples)
     else:
         run(
             _locate_pixels,
+            runs(samples),
             *places,
             samples.tiles,
             samples.tile_size.bit_length() - 1,
@@ -98,9 +106,11 @@ def _last_not_above(ascending: Array, count: int, value: float) -> int:
 
 
 @parallel
-def _locate_directions(band: Array, position: Array, longitude: Array, edges: Array, theta: Array, phi: Array) -> None:
-    for run_index in prange((len(band) + RUN - 1) // RUN):
-        part = slice(np.int64(run_index) * RUN, np.int64(run_index + 1) * RUN)
+def _locate_directions(
+    tasks: range, band: Array, position: Array, longitude: Array, edges: Array, theta: Array, phi: Array
+) -> None:
+    for run_index in tasks:
+        part = slice(run_index * RUN, (run_index + 1) * RUN)
         _locate_run((band[part], position[part], longitude[part]), edges, theta[part], phi[part])
 
 
@@ -144,11 +154,18 @@ def _nested_to_ring(pixel: int, order: int) -> tuple[int, int]:
 
 @parallel
 def _locate_pixels(
-    band: Array, position: Array, longitude: Array, tiles: Array, tile_bits: int, rings: Array, nested_order: int
+    tasks: range,
+    band: Array,
+    position: Array,
+    longitude: Array,
+    tiles: Array,
+    tile_bits: int,
+    rings: Array,
+    nested_order: int,
 ) -> None:
-    for i in prange(len(band)):
-        tile = np.int64(i) >> tile_bits
-        pixel = ((tiles[uint64(tile)] - tile) << tile_bits) + np.int64(i)
+    for i in range(tasks.start * RUN, min(tasks.stop * RUN, len(band))):
+        tile = i >> tile_bits
+        pixel = ((tiles[uint64(tile)] - tile) << tile_bits) + i
         if nested_order >= 0:
             ring, half_cells = _nested_to_ring(pixel, nested_order)
         else:
@@ -226,6 +243,7 @@ def stencil(words: Array, line: Array, edges: Array, band: int, position: float,
 
 @parallel
 def _lookup(
+    tasks: range,
     table: Array,
     entries: Array,
     edges: Array,
@@ -237,8 +255,8 @@ def _lookup(
     mode: int,
     width: tuple,
 ) -> None:
-    for run_index in prange((len(band) + RUN - 1) // RUN):
-        start = np.int64(run_index) * RUN
+    for run_index in tasks:
+        start = run_index * RUN
         stop = min(start + RUN, len(band))
         places = band[start:stop], position[start:stop], longitude[start:stop]
         values = np.empty((len(width), RUN), np.float32)
@@ -293,6 +311,7 @@ def _add(total: Array, values: Array) -> None:
 
 @parallel
 def _scatter(
+    tasks: range,
     table: Array,
     entries: Array,
     edges: Array,
@@ -305,8 +324,8 @@ def _scatter(
     zones: int,
     width: tuple,
 ) -> None:
-    for task in prange(len(entries) * zones):
-        zone, level = divmod(np.int64(task), len(entries))
+    for task in tasks:
+        zone, level = divmod(task, len(entries))
         low = entries[level, entries.shape[1] * zone // zones, 0, 0]
         high = entries[level, entries.shape[1] * (zone + 1) // zones, 0, 0] if zone + 1 < zones else len(table)
         own = features[level * len(width) : (level + 1) * len(width)]
@@ -369,6 +388,7 @@ def _add_pair(
 
 @parallel
 def _corners(
+    tasks: range,
     out_rows: Array,
     out_weights: Array,
     words: Array,
@@ -379,7 +399,7 @@ def _corners(
     mode: int,
 ) -> None:
     line = words.view(np.float32)
-    for i in prange(len(band)):
+    for i in range(tasks.start * RUN, min(tasks.stop * RUN, len(band))):
         rows, weights = _any_stencil(words, line, edges, band[i], position[i], longitude[i], mode)
         for corner in range(4):
             out_rows[corner, i], out_weights[corner, i] = rows[corner], weights[corner]

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from fasthp.kernels.operands import RingGraph
@@ -15,13 +15,13 @@ RINGS_A_TURN = 8
 
 
 def laplacian(graph: RingGraph, values: Tensor, out: Tensor, tension: float) -> None:
-    run(_all_rings, values, out, graph.rings, graph.weights, np.float32(tension))
+    run(_all_rings, LANES, values, out, graph.rings, graph.weights, np.float32(tension))
 
 
 @parallel
-def _all_rings(values: Array, out: Array, rings: Array, weights: Array, tension: float) -> None:
-    for lane in prange(LANES):
-        for first in range(1 + np.int64(lane) * RINGS_A_TURN, len(rings) - 1, LANES * RINGS_A_TURN):
+def _all_rings(tasks: range, values: Array, out: Array, rings: Array, weights: Array, tension: float) -> None:
+    for lane in tasks:
+        for first in range(1 + lane * RINGS_A_TURN, len(rings) - 1, LANES * RINGS_A_TURN):
             for ring in range(first, min(first + RINGS_A_TURN, len(rings) - 1)):
                 _one_ring(values, out, rings, weights, ring, tension)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
@@ -28,7 +28,8 @@ ZERO = np.float32(0)
 def forward(network: Network, weights: Tensor, features: Tensor, sums: Tensor | None) -> Tensor:
     outputs, unused = weights.new_empty((network.outputs, features.shape[1])), given(None)
     buffers = features, given(sums), unused, unused, outputs, unused
-    run(_run_tasks, *_padded(network, weights), *buffers, np.empty((0, 4, LANES, LANES), np.float32), 1.0)
+    no_partials = np.empty((0, 4, LANES, LANES), np.float32)
+    run(_run_tasks, -(-features.shape[1] // TASK), *_padded(network, weights), *buffers, no_partials, 1.0)
     return outputs
 
 
@@ -37,7 +38,7 @@ def step(network: Network, weights: Tensor, features: Tensor, sums: Tensor | Non
     partials = np.zeros((-(-features.shape[1] // TASK), 4, LANES, LANES), np.float32)
     sample_weights = given(None if loss.weights is None else loss.weights[None])
     buffers = features, given(sums), loss.targets, sample_weights, gradients.outputs, gradients.features
-    run(_run_tasks, *_padded(network, weights), *buffers, partials, float(loss.scale))
+    run(_run_tasks, len(partials), *_padded(network, weights), *buffers, partials, float(loss.scale))
     for plain, padded in _parts(network, gradients.weights, partials.sum(0)):
         plain[...] = padded
     return gradients
@@ -114,6 +115,7 @@ def _multiply(out: Array, start: Array, a: Array, b: Array, rows: int, depth: in
 
 @parallel
 def _run_tasks(
+    tasks: range,
     planes: Array,
     transposed: Array,
     features: Array,
@@ -126,12 +128,12 @@ def _run_tasks(
     scale: float,
 ) -> None:
     n = features.shape[1]
-    for task in prange((n + TASK - 1) // TASK):
+    for task in tasks:
         # One array, cut so that its planes start on cache lines.
         spare = np.zeros(7 * LANES * LANES + 16, np.float32)
         scratch = spare[-np.int64(spare.ctypes.data) % 64 // 4 :][: 7 * LANES * LANES].reshape(7, LANES, LANES)
         x, hidden, last, y, zeros = scratch[0], scratch[1], scratch[2], scratch[3], scratch[6, 0]
-        for start in range(np.int64(task) * TASK, min(np.int64(task + 1) * TASK, n), LANES):
+        for start in range(task * TASK, min((task + 1) * TASK, n), LANES):
             _copy_rows(x, features, 0, start)
             _forward(planes, x, hidden, last, y, len(features), len(outputs))
             _finish_outputs(y, sums, targets, sample_weights, start, min(LANES, n - start), len(outputs), scale)

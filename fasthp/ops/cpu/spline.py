@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from fasthp.kernels import operands
 from fasthp.kernels.operands import BLURRED, FRACTION_BITS, LONGITUDE_BITS, MARGIN, PIXEL, Samples, SplineRings
-from fasthp.ops.cpu.grid import FRACTION_MASK, FRACTION_UNIT, ONE, RUN, ZERO, Array, Located, locate
+from fasthp.ops.cpu.grid import FRACTION_MASK, FRACTION_UNIT, ONE, RUN, ZERO, Array, Located, locate, runs
 from fasthp.ops.cpu.jit import inline, parallel, run, serial
 
 EASING, TRUSTED, REJECTED = map(np.float32, (operands.EASING, operands.TRUSTED, operands.REJECTED))
@@ -19,16 +19,16 @@ HALF, SIXTH, TWO_THIRDS, TWO, THREE = map(np.float32, (1 / 2, 1 / 6, 2 / 3, 2, 3
 def spline(table: Tensor, rings: SplineRings, samples: Samples, column: int | None = None) -> Tensor:
     out, places = table.new_empty((len(table), samples.size)), locate(rings.edges, samples)
     for cells, values in zip(table, out, strict=True):
-        run(_spline, cells.view(-1), rings.rings, *places, values, -1 if column is None else column)
+        run(_spline, runs(samples), cells.view(-1), rings.rings, *places, values, -1 if column is None else column)
     return out
 
 
 @parallel
 def _spline(
-    cells: Array, rings: Array, band: Array, position: Array, longitude: Array, out: Array, column: int
+    tasks: range, cells: Array, rings: Array, band: Array, position: Array, longitude: Array, out: Array, column: int
 ) -> None:
-    for run_index in prange((len(band) + RUN - 1) // RUN):
-        part = slice(np.int64(run_index) * RUN, np.int64(run_index + 1) * RUN)
+    for run_index in tasks:
+        part = slice(run_index * RUN, (run_index + 1) * RUN)
         places = band[part], position[part], longitude[part]
         taps, fractions = np.empty((7, 4, RUN), np.float32), np.empty((4, RUN), np.float32)
         _gather(cells, rings, places, taps, fractions, column)

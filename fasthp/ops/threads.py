@@ -1,0 +1,105 @@
+"""The CPU threads. They are torch's OpenMP team, on which the Numba kernels run too, so that the two never compete.
+
+GNU's runtime has two habits that suit a shared machine badly. A forked child waits for its parent's threads, which it
+does not have. And a thread with no work spins for milliseconds, while the one that it waits for has no core.
+"""
+
+import ctypes
+import os
+import resource
+import threading
+import time
+
+import torch
+
+SECONDS_BETWEEN_LOOKS = 0.05
+SECONDS_OF_SLEEPING = 1.0  # after the cores were last seen to be contended
+USUAL_PREEMPTIONS, USUAL_PREEMPTIONS_A_THREAD = 40, 5  # a second; a thread that shares its core has hundreds
+SOFT_PAUSE = 1
+_USERS_CHOICE = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+
+_openmp = ctypes.CDLL(torch._C.__file__)  # a symbol is also looked for in the libraries that this one uses
+_openmp.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+START_TEAM = ctypes.cast(_openmp.GOMP_parallel, ctypes.c_void_p).value  # LLVM's and Intel's runtimes have it too
+
+
+class _Sleepers(threading.Thread):
+    """A second team that does nothing, for as long as it is needed.
+
+    The runtime reads its settings only as it is loaded. But it also stops spinning while it has more threads than
+    there are cores, as its manual says under GOMP_SPINCOUNT.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__(name="fasthp-sleepers", daemon=True)
+        self._count, self._dismissed = count, threading.Event()
+        self.needed = True
+
+    def run(self) -> None:
+        _openmp.GOMP_parallel(_openmp.omp_get_thread_num, None, self._count + 1, 0)
+        while self.needed and not self._dismissed.is_set():
+            self.needed = False
+            self._dismissed.wait(SECONDS_OF_SLEEPING)
+        _end_team()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        self.join()
+
+
+class _Watch:
+    """Tells a busy machine from an idle one, on which spinning is quicker, by how often this process loses a core."""
+
+    def __init__(self) -> None:
+        self._looking = threading.Lock()
+        self._sleepers: _Sleepers | None = None
+        self._time, self._preemptions = time.monotonic(), _preemptions()
+
+    def look(self) -> None:
+        if time.monotonic() - self._time < SECONDS_BETWEEN_LOOKS:
+            return
+        with self._looking:
+            then, before = self._time, self._preemptions
+            self._time, self._preemptions, threads = time.monotonic(), _preemptions(), torch.get_num_threads()
+            usual = (USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads) * (self._time - then)
+            missing = _openmp.omp_get_num_procs() + 1 - threads
+            if self._preemptions - before <= usual or threads == 1 or missing <= 0:
+                return
+            if self._sleepers is None or not self._sleepers.is_alive():
+                self._sleepers = _Sleepers(missing)
+                self._sleepers.start()
+            self._sleepers.needed = True
+
+    def rest(self) -> None:
+        with self._looking:
+            if self._sleepers is not None:
+                self._sleepers.dismiss()
+
+
+def _preemptions() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+
+
+def _end_team() -> None:
+    """End this thread's team. Its next parallel work starts a new one, of the same size."""
+    _openmp.omp_pause_resource_all(SOFT_PAUSE)
+
+
+def share_cores() -> None:
+    """Let waiting threads sleep if other work wants their cores. Long work calls this often."""
+    if not _USERS_CHOICE:
+        _watch.look()
+
+
+def _before_fork() -> None:
+    _watch.rest()
+    _end_team()
+
+
+def _in_child() -> None:
+    global _watch
+    _watch = _Watch()
+
+
+_watch = _Watch()
+os.register_at_fork(before=_before_fork, after_in_child=_in_child)
