@@ -1,6 +1,7 @@
 """A fitted field: a model that answers in the unit, and with the gaps, of the map that it was fitted to."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from fasthp.io.targets import Window, target_grid
 from fasthp.kernels.operands import Directions
 from fasthp.models.axes import Choice, as_cubes, info_at, read_choice, values_at
 from fasthp.models.coverage import known_between, own_pixels
-from fasthp.models.file import Contents, parse, read_model, serialise, write_model
+from fasthp.models.file import Contents, as_arrays, parse, read_model, serialise, write_model
 from fasthp.models.model import Time
 from fasthp.ops.backend import resolve_device
 from fasthp.ops.geometry import Pixels, Points, as_angles, check_colatitude
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 
 AngleLike = ArrayLike | Tensor | None
+MOST_LINES = 24  # of a repr
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,21 @@ class Field:
         self.has_gaps = not all(coverage.complete for coverage in self._coverages)
         self.dtype = torch.float32 if self.info.read_dtype == np.float32 else torch.float64
 
+    def __repr__(self) -> str:
+        from fasthp.models.facts import model_lines
+
+        lines = model_lines(self.contents)
+        shown = lines if len(lines) <= MOST_LINES else [*lines[: MOST_LINES // 2], "...", *lines[-MOST_LINES // 2 :]]
+        return "\n  ".join([f"<fasthp.Field on {self.device}>", *shown])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its file holds it, in arrays, which need no shared memory to reach another process."""
+        tensors, record = serialise(self.contents)
+        return _unpickled, (as_arrays(tensors), record, str(self.device), self.summary)
+
     @property
     def parameters(self) -> int:
+        """How many numbers the model holds."""
         return self.contents.parameters
 
     def to(self, device: str | torch.device) -> "Field":
@@ -125,9 +140,33 @@ class Field:
         dates, or numbers in its own unit. `at={"level": 725}` gives a place on an axis; an axis that it leaves out
         comes whole, before the points. All of these broadcast.
 
-        Arrays give an array. Tensors give a tensor on their device, differentiable in the angles. The result is NaN
-        for a NaN coordinate and, unless `fill_gaps`, where the input had no value.
+        The result is [variables, *axes, *points] in the map's unit, without the first if there is one variable. Arrays
+        give an array. Tensors give a tensor on their device, differentiable in the angles. DataArrays broadcast by
+        name and give a DataArray. It is NaN for a NaN coordinate and, unless `fill_gaps`, where the input had no value.
         """
+        place, at = {"lon": lon, "lat": lat, "theta": theta, "phi": phi, "time": time}, at or {}
+        xarray = sys.modules.get("xarray")
+        if not (xarray and any(isinstance(one, xarray.DataArray) for one in (*place.values(), *at.values()))):
+            return self._sample(**place, at=at, frame=frame, fill_gaps=fill_gaps)
+        from fasthp.labelled import broadcast_by_name, label
+
+        given = {**at, **place}
+        plain = given | {name: array.to_numpy() for name, array in broadcast_by_name(given).items()}
+        place, at = {name: plain[name] for name in place}, {name: plain[name] for name in at}
+        values = self._sample(**place, at=at, frame=frame, fill_gaps=fill_gaps)
+        return values if isinstance(values, Tensor) else label(values, self.info, given, set(map(str.casefold, at)))
+
+    def _sample(
+        self,
+        lon: AngleLike,
+        lat: AngleLike,
+        theta: AngleLike,
+        phi: AngleLike,
+        time: Any,
+        at: Mapping[str, Any],
+        frame: str | None,
+        fill_gaps: bool,
+    ) -> Any:
         given = next((angle for angle in (lon, lat, theta, phi) if isinstance(angle, Tensor)), None)
         home = torch.device("cpu") if given is None else given.device
         coordinates = [*_directions(lon, lat, theta, phi, home)]
@@ -176,6 +215,15 @@ class Field:
         from fasthp.io.cf.xarray_writer import to_dataset
 
         return to_dataset(self.as_source(nside, **options))
+
+    def plot(self, nside: int | None = None, **options: Any) -> Any:
+        """Draw what `render` would give, in a new pyplot figure. Return its axes, or for several panels a list."""
+        from matplotlib import pyplot
+
+        from fasthp.io.picture import draw_map
+
+        panels = [axes for axes in draw_map(self.as_source(nside, **options), pyplot.figure).axes if axes.images]
+        return panels if len(panels) > 1 else panels[0]
 
     def on(
         self,
@@ -341,6 +389,14 @@ def _in_range(values: Tensor, meaning: Meaning) -> Tensor:
 def load_field(path: str | Path, device: str | torch.device | None = None) -> Field:
     """Read a model file, onto the GPU if there is one and `device` does not say otherwise."""
     return Field(read_model(path, resolve_device(device)))
+
+
+def _unpickled(arrays: Mapping[str, np.ndarray], record: dict[str, Any], device: str, summary: Summary | None) -> Field:
+    """A field from a GPU comes to the CPU of a worker that has none."""
+    tensors = {name: torch.from_numpy(np.require(array, requirements="W")) for name, array in arrays.items()}
+    field = Field(parse(tensors, record, resolve_device(device if torch.cuda.is_available() else "cpu")))
+    field.summary = summary
+    return field
 
 
 def _directions(

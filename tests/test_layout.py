@@ -16,7 +16,7 @@ LAYERS = [
     "io",
     "priors",
     "models summary",
-    "field rendering regridding",
+    "field labelled rendering regridding",
     "evaluation",
     "fitting codec",
     "report",

@@ -135,7 +135,7 @@ def _tasks(arguments: argparse.Namespace) -> list[Task]:
     output, uses = Counter([*outputs, *([Path(arguments.json).resolve()] if arguments.json else [])]).most_common()[0]
     if uses > 1:
         raise InputError(f"{uses} outputs would be written to {output}: rename one")
-    beside = filter(None, [arguments.mask, arguments.variance, *(arguments.guide or ())])
+    beside = filter(None, [arguments.mask, arguments.variance, arguments.init, *(arguments.guide or ())])
     inputs = [*arguments.inputs, *(split_field(name)[0] for name in beside)]
     if arguments.json:
         check_output(arguments.json, overwrite=arguments.overwrite, inputs=inputs)

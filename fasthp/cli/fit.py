@@ -59,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     other("--steps", type=int, metavar="N", help="about how many training steps to take (default: 1500)")
 
     training = parser.add_argument_group("training").add_argument
+    training("--init", metavar="MODEL", help="start from this model, and keep its shape")
     training("--epochs", type=int, metavar="E", help="passes over the pixels (default: 12 or 24 on a coarser grid)")
     training("--lr", type=float, metavar="R", help="the learning rate")
     training("--batch-size", type=int, metavar="B", help="pixels a step, on each rank")

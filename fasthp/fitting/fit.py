@@ -13,7 +13,7 @@ from torch import Tensor
 from fasthp import __version__
 from fasthp.errors import InputError, Stopped
 from fasthp.field import Field
-from fasthp.fitting.feed import Feed, NormalisedFeed, Tiles, survey_map
+from fasthp.fitting.feed import Feed, NormalisedFeed, Statistics, Tiles, survey_map
 from fasthp.fitting.loop import Trainer
 from fasthp.fitting.methods import ChosenPriors, MapFit, TrainingMethod
 from fasthp.fitting.observers import Checkpoint, Monitor, Observer, ProgressDisplay, State
@@ -25,6 +25,7 @@ from fasthp.fitting.series import follow_motion
 from fasthp.fitting.settings import Settings
 from fasthp.io.inputs import AxisValues, open_data, open_variance
 from fasthp.io.source import Source
+from fasthp.models.model import Normalisation
 from fasthp.models.shelf import shelving
 from fasthp.ops.backend import backend_for, running_on
 from fasthp.priors.smoothness import Prior
@@ -47,7 +48,7 @@ def fit_field(
     callback: Observer | None = None,
     **settings: Any,
 ) -> Field:
-    """Fit a field to a file, an xarray DataArray or Dataset, or a HEALPix array [npix] or [columns, npix].
+    """Fit a field to a file, an xarray object, a DataFrame of points, or a HEALPix array [npix] or [columns, npix].
 
     `nest` gives the ordering of an array, or of a file that does not say. `mask` is a column's name, a
     file, or an array in the map's ordering. The other arguments are the flags of `fasthp fit`, which
@@ -128,7 +129,8 @@ class Fit:
             if "rounding" not in fit.finished:
                 self._stage("preparing", monitor, method.prepare, fit, data, self._priors)
                 fit.finished.remove("preparing")
-            self._stage("starting", monitor, method.start, fit, overview, data)
+            if plan.initial is None:
+                self._stage("starting", monitor, method.start, fit, overview, data)
             del overview
             if isinstance(method, TrainingMethod) and not monitor.stopped:
                 self._stage("training", monitor, self._train, method, fit, source, data)
@@ -176,10 +178,15 @@ class Fit:
 
     def _survey(self, feed: Feed, step: int, monitor: Monitor) -> tuple[MapFit, Tiles]:
         plan, method, began = self.plan, self.plan.method, time.perf_counter()
-        survey, overview = survey_map(
-            feed, plan.holdout(step), method.overview_factor, method.normalisation, monitor.advance
-        )
+
+        def normalise(columns: Sequence[Statistics]) -> Normalisation:
+            fresh = method.normalisation(columns)
+            return plan.initial.normalisation(step, columns, fresh) if plan.initial else fresh
+
+        survey, overview = survey_map(feed, plan.holdout(step), method.overview_factor, normalise, monitor.advance)
         model = method.architecture.build(method.device).randomise(plan.given.seed)
+        if plan.initial:
+            model.load(plan.initial.keyframe(step).model.tensors())
         fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began, step=step)
         self._restore(fit, step)
         self._fits.append(fit)

@@ -42,6 +42,7 @@ from fasthp.sphere.levels import matches
 if TYPE_CHECKING:
     from fasthp.fitting.denoising import Denoised
     from fasthp.fitting.guides import Guides
+    from fasthp.fitting.initial import Initial
 
 MAX_FIELDS = 256  # each of which may have levels
 SIZE_STEPS, SIZE_STEP = 2000, 1.0025  # in coarseness: each makes a model about 0.5% smaller
@@ -89,6 +90,7 @@ class Plan:
     meanings: Sequence[Meaning]  # as far as they are known before the survey
     verbatim: Mapping[int, Verbatim]  # by column
     info: MapInfo  # the field's
+    initial: "Initial | None"  # the model that training starts from
     windows: int  # while training; 1 keeps the map on the device
     pass_windows: int  # of a pass that only reads the map, such as scoring
     shelved: bool  # whether the finished models of a series wait in a file
@@ -127,19 +129,28 @@ def make_plan(
 
     A `shared` fit is one of all the ranks of torch.distributed, which must all make this call.
     """
-    settings, device = given.resolved(source.info.grid), resolve_device(given.device)
+    device, initial = resolve_device(given.device), None
+    if given.init is not None:
+        from fasthp.fitting.initial import Initial
+
+        initial = Initial(given.init, device)
+        given = initial.inherited(given)
+    settings = given.resolved(source.info.grid)
     settings = guides.suited(settings) if guides else settings
     if (count := len(source.info.variables)) > MAX_FIELDS:
         raise InputError(f"{count:,} fields are past the limit of {MAX_FIELDS} for one model: choose with --field")
     require_values(source)
     glances, holdouts = _glances(source), partial(_holdout, settings, source.info)
     meanings = _meanings(source, settings, glances)
-    sharing = _sharing(source, settings, meanings, glances)
+    sharing = None if initial and initial.method else _sharing(source, settings, meanings, glances)
     spare = 0 if sharing else _spare_outputs(source, settings)
     pairs = usable_pairs(source, meanings, spare) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     denoised = _denoised(source, settings, meanings, pairs)
     outputs = _with_vectors(denoised or source, pairs)
-    design = choose_design(outputs, settings, device)
+    if initial:
+        initial.check(outputs)
+        initial = initial if initial.method else None
+    design = _initial_design(initial, outputs, settings) if initial else choose_design(outputs, settings, device)
 
     verbatim: dict[int, Verbatim] = {}
     if not (denoised or _is_lossless(design.method, design.precision) or isinstance(source.info.grid, Scattered)):
@@ -148,7 +159,10 @@ def make_plan(
     classes = _classes(source, design, meanings)
     if settings.max_size is not None:
         budget = _budget(source, design, meanings, verbatim | classes) - (denoised.stored_bytes if denoised else 0)
-        design = choose_design(outputs, settings, device, budget, sharing)
+        if initial is None:
+            design = choose_design(outputs, settings, device, budget, sharing)
+        elif design.stored_bytes > budget:
+            raise InputError("the model of --init is larger than --max-size: raise that, or lower --precision")
         classes = _classes(source, design, meanings)  # scattered points may have another grid now
     if guides:
         from fasthp.fitting.guided import guided
@@ -164,6 +178,7 @@ def make_plan(
         meanings=meanings,
         verbatim={column: kept for column, kept in (verbatim | classes).items() if len(kept.values)},
         info=_field_info(source, design),
+        initial=initial,
         **_running(outputs, design, shared, fewest_windows),
     )
 
@@ -240,6 +255,12 @@ def choose_design(
         excess = format_size(smallest.stored_bytes - budget)
         raise InputError(f"the smallest model with these settings is {excess} too large: raise --max-size")
     return smallest
+
+
+def _initial_design(initial: "Initial", source: Source, settings: Settings) -> Design:
+    assert initial.method is not None and settings.precision is not None
+    method = initial.method(initial.shape, settings, source.info.grid, resolve_device(settings.device))
+    return Design(method, settings.precision, 1 if initial.shape.timed else source.info.steps)
 
 
 def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:

@@ -85,6 +85,7 @@ class Settings:
     extensive: bool = False
     guide: Any = ()  # maps that help to upsample and to fill, as paths, arrays or Sources; one needs no tuple
     variance: Any = None  # of each pixel's noise: a field's name, a path, an array or a Source
+    init: Any = None  # the model to start from: a path or a Field
     levels: int | None = None
     growth: float | None = None
     features: int | None = None
@@ -139,8 +140,8 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         """Return those that a model depends on: not where it was fitted, nor where other maps came from."""
-        left_out = "device", "max_memory", "stream", "guide", "variance"
-        others = {"guide": len(self.guide), "variance": self.variance is not None}
+        left_out = "device", "max_memory", "stream", "guide", "variance", "init"
+        others = {"guide": len(self.guide), "variance": self.variance is not None, "init": self.init is not None}
         own = {name: value for name, value in vars(self).items() if name not in left_out}
         return own | {name: value for name, value in others.items() if value}
 

@@ -66,11 +66,11 @@ def open_data(
     all_fields: bool = False,
     axis: AxisValues | None = None,
 ) -> Source:
-    """Open a path, an xarray DataArray or Dataset, or a HEALPix array or tensor [npix] or [columns, npix].
+    """Open a path, an xarray object, a DataFrame of points, or a HEALPix array or tensor [npix] or [columns, npix].
 
     `mask` is any of those, or a column's name. An array as the mask is laid out as one step of the map is.
     """
-    if isinstance(data, str | os.PathLike) or _is_xarray(data):
+    if isinstance(data, str | os.PathLike) or _is_xarray(data) or _is_pandas(data):
         ordering = None if nest is None else "nested" if nest else "ring"
         choices = Choices(_as_fields(field), all_fields, hdu, ordering, multiorder_nside, select or {})
         return _open(data, replace(choices, axis=axis or {}), mask)
@@ -211,6 +211,10 @@ def find_stored_maps(data: Any) -> Sequence[StoredMap]:
         from fasthp.io.cf.xarray_reader import open_object
 
         return [open_object(data)]
+    if _is_pandas(data):
+        from fasthp.io.points import PointsMap, frame_table
+
+        return [PointsMap(frame_table(data))]
     path = Path(data)
     if not is_url(data) and not path.is_dir():
         return _find_in_file(path)
@@ -233,9 +237,9 @@ def _find_in_file(path: Path) -> Sequence[StoredMap]:
 
         return [open_netcdf(path, classic=start.startswith(_CLASSIC_NETCDF))]
     if path.suffix.lower() in _TEXT_SUFFIXES:
-        from fasthp.io.points import PointsMap
+        from fasthp.io.points import PointsMap, read_table
 
-        return [PointsMap(path)]
+        return [PointsMap(read_table(path))]
     refuse_compressed(path)
     if b"GRIB" in start:  # a bulletin's heading may come first
         from fasthp.io.cf.xarray_reader import open_grib
@@ -297,7 +301,15 @@ def _as_fields(fields: Fields) -> tuple[str | int, ...]:
 
 
 def _name_of(data: Any) -> str:
-    return f"the {type(data).__name__}" if _is_xarray(data) else os.fspath(data)
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else f"the {type(data).__name__}"
+
+
+def _is_pandas(data: Any) -> bool:
+    """A Series that is indexed by position alone is an array like any other."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (
+        isinstance(data, pandas.DataFrame) or (isinstance(data, pandas.Series) and data.index.nlevels > 1)
+    )
 
 
 def _is_xarray(data: Any) -> bool:

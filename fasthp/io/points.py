@@ -1,10 +1,10 @@
-"""Tables of points in CSV files, as spreadsheets save them."""
+"""Tables of points in CSV files, as spreadsheets save them, and in DataFrames."""
 
 import codecs
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from fasthp.errors import InputError
-from fasthp.io.cf.axes import scattered_grid
+from fasthp.io.cf.axes import degrees_per, scattered_grid
 from fasthp.io.cf.record import Record
 from fasthp.io.files import atomic_output, naming
 from fasthp.io.source import Cards, Column, MapInfo, Source, check_columns
@@ -35,7 +35,7 @@ _POSITIONS = {  # by frame, in the order of preference. None is the map's own
     "Galactic": (r"g(al(actic)?)?[ _]?lon(gitude)?", r"g(al(actic)?)?[ _]?lat(itude)?"),
     "ecliptic": (r"e(cl(iptic)?)?[ _]?lon(gitude)?", r"e(cl(iptic)?)?[ _]?lat(itude)?"),
 }
-_NOT_DEGREES = r".*[(\[]\s*(h|hr|hours?|hourangle|hms|h:m:s|rad|radians?)\s*[)\]]"
+_NOT_DEGREES = r".*[(\[]\s*(h|hr|hours?|hourangle|hms|h:m:s)\s*[)\]]"
 _TIMES = {
     "time": r"(time|date[ _/]?time|timestamp|valid[ _]time)( ?\(?utc\)?)?",
     "date": r"date",
@@ -141,7 +141,38 @@ class PointsTable:
     def _coordinate(self, name: str) -> np.ndarray:
         values = self.numbers(self.places[name], grouped=False)
         values[np.isinf(values)] = np.nan
-        return values
+        in_brackets = re.search(r"[(\[](.*)[)\]]", self.header[self.places[name]])
+        return values * degrees_per(in_brackets[1] if in_brackets else self.units[self.places[name]] if self.units else "")
+
+
+@dataclass(frozen=True)
+class _FrameTable(PointsTable):
+    """The columns of a pandas DataFrame, which has no rows of text."""
+
+    data: Any = None
+
+    def cells(self, place: int) -> list[str]:
+        return [str(cell).strip() for cell in self.data.iloc[:, place].astype(str)]
+
+    def has_numbers(self, place: int) -> bool:
+        return self.data.dtypes.iloc[place].kind in "biuf"
+
+    def numbers(self, place: int, *, grouped: bool = True) -> np.ndarray:
+        if not self.has_numbers(place):
+            raise InputError(f"the column {self.header[place]!r} holds {self.data.dtypes.iloc[place]}, not numbers")
+        return self.data.iloc[:, place].to_numpy(np.float64, copy=True, na_value=np.nan)
+
+
+def frame_table(data: Any) -> PointsTable:
+    """Wrap a DataFrame or a Series. The levels of an index count as columns where they are coordinates."""
+    data = data.to_frame("value" if data.name is None else data.name) if data.ndim == 1 else data
+    if not {"lon", "lat"} <= _find_columns(list(map(str, data.columns))).keys():
+        data = data.reset_index([name for name in data.index.names if name is not None and name not in data])
+    table = _FrameTable(list(map(str, data.columns)), [], [], ",", "", "", data)
+    if not {"lon", "lat"} <= table.places.keys():
+        raise InputError("no columns are named lon and lat, ra and dec, or glon and glat")
+    _check_coordinates(table, lambda row: f"row {row}")
+    return table
 
 
 def read_points(path: str | Path) -> PointsTable:
@@ -160,14 +191,18 @@ def read_table(path: Path) -> PointsTable:
         reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=padded)
         header, rows, lines = _read_rows(reader, skipped)
     table = PointsTable(header, rows, lines, delimiter, "\r\n" if head[skipped].endswith("\r\n") else "\n", encoding)
-    if len(beyond := np.flatnonzero(np.abs(table.lat) > 90.0005)):
-        line, lat, lon = lines[beyond[0]], table.lat[beyond[0]], table.lon[beyond[0]]
-        raise InputError(f"line {line}: the latitude {lat:g}, at longitude {lon:g}, is not between -90 and 90")
-    for name in (header[table.places[role]] for role in ("lon", "lat")):
+    _check_coordinates(table, lambda row: f"line {lines[row]}")
+    return table
+
+
+def _check_coordinates(table: PointsTable, place_of: Callable[[int], str]) -> None:
+    lat, lon = table.lat, table.lon  # a bad cell is refused now, under the file's name
+    for row in np.flatnonzero(np.abs(lat) > 90.0005)[:1].tolist():
+        where = f"{place_of(row)}: the latitude {lat[row]:g}, at longitude {lon[row]:g}"
+        raise InputError(f"{where}, is not between -90 and 90")
+    for name in (table.header[table.places[role]] for role in ("lon", "lat")):
         if re.fullmatch(_NOT_DEGREES, name.strip(), re.I):
             raise InputError(f"the column {name!r} is not in degrees: convert it")
-    _ = table.lon  # so that a bad cell is refused now, under the file's name
-    return table
 
 
 def write_points(table: PointsTable, columns: Mapping[str, np.ndarray], path: str | Path) -> None:
@@ -278,8 +313,8 @@ def _number(cell: str, decimal: str | None, grouped: bool) -> float:
 class PointsMap(StoredMap):
     kind, ordering = "CSV file", None
 
-    def __init__(self, path: Path) -> None:
-        self._table = table = read_table(path)
+    def __init__(self, table: PointsTable) -> None:
+        self._table = table
         self._header = [_as_unicode(name) for name in table.header]
         others = [place for place, name in enumerate(self._header) if name and place not in table.places.values()]
         self._values = [place for place in others if table.has_numbers(place)]
@@ -306,7 +341,7 @@ class PointsMap(StoredMap):
 
     def _rows(self, choices: Choices) -> np.ndarray:
         """Return the rows that have the selected texts. They must be of one time."""
-        table, kept = self._table, np.ones(len(self._table.rows), bool)
+        table, kept = self._table, np.ones(len(self._table.lon), bool)
         for name, value in choices.select.items():
             place = find_column(self._header, name)
             if name.casefold() == "time" and table.time is not None:

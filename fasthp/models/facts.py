@@ -1,4 +1,4 @@
-"""What `fasthp info` says of a model."""
+"""What `fasthp info` and `repr` say of a model."""
 
 from pathlib import Path
 
@@ -13,16 +13,20 @@ from fasthp.sphere.grids import Healpix
 
 def describe(path: str | Path) -> list[str]:
     contents, size = read_model(path, torch.device("cpu")), size_on_disk(path)
-    info, predictor = contents.info, contents.predictor
     version = read_tensors(path, "model", prefix=None)[1]["format_version"]
+    return [f"{path}: fasthp model, format version {version}, {format_size(size)}", *model_lines(contents, size)]
+
+
+def model_lines(contents: Contents, size: int | None = None) -> list[str]:
+    """`size` is that of its file, if it has one."""
+    info, predictor = contents.info, contents.predictor
     counts = np.sum([coverage.counts for coverage in contents.coverages], axis=0).tolist()
     return [
-        f"{path}: fasthp model, format version {version}, {format_size(size)}",
         *contents.architecture.lines(),
         *([f"key times: {len(predictor.keyframes)}, with the motion between them"] if predictor.motion else []),
         *contents.value_lines(),
         f"parameters: {contents.parameters:,} in {contents.precision}",
-        _size_line(contents, counts, size),
+        *([] if size is None else [_size_line(contents, counts, size)]),
         f"map: {_map_facts(info)}",
         *(
             f"  {name}: {sum(counts[place] for place in columns):,} of {info.steps * info.npix * len(columns):,}"

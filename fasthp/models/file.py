@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -302,6 +303,13 @@ def write_tensors(tensors: Stored, record: dict[str, Any], path: str | Path) -> 
     with atomic_output(path) as temporary, temporary.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.writelines(_as_bytes(piece) for name in names for piece in _pieces(tensors[name]))
+
+
+def as_arrays(tensors: Stored) -> dict[str, np.ndarray]:
+    return {
+        name: np.stack([part.numpy() for part in _pieces(stored)]) if isinstance(stored, Stack) else stored.cpu().numpy()
+        for name, stored in tensors.items()
+    }
 
 
 def _pieces(stored: Tensor | Shelved | Stack) -> Iterator[Tensor]:

@@ -42,7 +42,7 @@ def test_positions_in_each_frame_agree_with_healpy(coord, capsys):
         assert f"taken as {frame.replace('icrs', 'equatorial')}" in capsys.readouterr().out.lower()
 
 
-def test_what_cannot_be_placed_is_refused(tmp_path, monkeypatch, capsys):
+def test_stated_units_are_used_and_what_cannot_be_placed_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     field = fit_field(np.arange(12.0), nest=True, device="cpu")
     with pytest.raises(InputError, match="states no frame"):
@@ -52,6 +52,10 @@ def test_what_cannot_be_placed_is_refused(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main(["query", "model", "--points", "in.csv", "-o", "out.csv"])
     assert "not in degrees" in capsys.readouterr().err
+    for header, row in ("lon (rad),lat [radians]", f"{-np.pi / 4},{np.pi / 6}"), ("Longitude (W),lat (°S)", "45,-30"):
+        (tmp_path / "in.csv").write_text(f"{header}\n{row}\n")
+        main(["query", "model", "--points", "in.csv", "-o", "out.csv", "--overwrite"])
+        assert pd.read_csv("out.csv").MAP[0] == pytest.approx(field.sample(lon=-45, lat=30))
     compress_map(np.arange(12.0), "sky.fhz", nest=True, effort=1)
     for read in load_field, fit_field:
         with pytest.raises(InputError, match="decompress it first"):
