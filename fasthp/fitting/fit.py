@@ -187,7 +187,9 @@ class Fit:
         model = method.architecture.build(method.device).randomise(plan.given.seed)
         if plan.initial:
             model.load(plan.initial.keyframe(step).model.tensors())
-        fit = MapFit(model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began, step=step)
+        fit = MapFit(
+            model, survey, survey.bounds(plan.output_meanings), time.perf_counter() - began, step=step, pairs=plan.pairs
+        )
         self._restore(fit, step)
         self._fits.append(fit)
         for name, columns, _ in plan.info.variables if step + 1 == plan.models else ():
