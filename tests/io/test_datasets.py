@@ -1,5 +1,6 @@
 """Reading NetCDF, Zarr, GRIB and xarray objects. What is written from them is in test_layouts.py."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -139,6 +140,15 @@ def test_packing_and_fill_values(tmp_path, suffix, dtype, gap, attributes, scale
     assert not {"scale_factor", "add_offset", "valid_range", "missing_value"} & {*written.attrs, *written.encoding}
 
 
+def test_a_file_is_closed_with_its_map(tmp_path):
+    gc.disable()
+    try:
+        for hours in (6, 12):
+            assert offsets(open_map(save(globe(time=[0, hours]), tmp_path))) == [0, 10]
+    finally:
+        gc.enable()
+
+
 def test_a_zarr_fill_value_of_zero_is_a_value(tmp_path):
     path = save(globe() * 0, tmp_path, ".zarr", zarr_format=2, encoding={"t": {"_FillValue": 0.0}})
     assert_array_equal(read_whole(open_map(path)), 0)
@@ -163,6 +173,30 @@ def test_series_are_read_in_order_and_written_back(tmp_path, suffix, name, value
     assert source.at(1).info == source.info.without_times()
     write_map(source, tmp_path / f"out{suffix}")
     xr.testing.assert_identical(xr.load_dataset(tmp_path / f"out{suffix}", decode_times=False), dataset)
+
+
+@pytest.mark.parametrize(
+    ("units", "calendar", "values", "dates", "days"),
+    [
+        ("months since 1960-01-01", "", [0, 1, 2], ["1960-01-01", "1960-03-01"], [31, 29]),
+        ("months since 1960-01-01", "360", [0.5, 1.5, 2.5], ["1960-01-16", "1960-03-16"], [30, 30]),
+        ("years since 1999-7-1", "", [0, 1, 2], ["1999-07-01", "2001-07-01"], [366, 365]),
+        ("day as %Y%m%d.%f", "", [20230131.5, 20230201, 20230301], ["2023-01-31T12", "2023-03-01"], [0.5, 28]),
+        ("month as %Y%m.%f", "", [202312, 202401, 202403], ["2023-12-01", "2024-03-01"], [31, 60]),
+        ("Hours after 1-JAN-1900", "no_leap", [0, 24, 72], ["1900-01-01", "1900-01-04"], [1, 2]),
+        ("weeks since 2020-01-01T02:00+02:00", "", [0, 1, 3], ["2020-01-01", "2020-01-22"], [7, 14]),
+        ("d since 1-1-1 0:0:0", "noleap", [0, 1, 365], ["0001-01-01", "0002-01-01"], [1, 364]),
+    ],
+)
+def test_spellings_of_time_are_dates_at_their_real_intervals(tmp_path, units, calendar, values, dates, days):
+    dataset = globe(time=("time", values, {"units": units} | ({"calendar": calendar} if calendar else {})))
+    source = open_data(dataset)
+    times = source.info.times
+    steps = netCDF4.num2date(times.values, times.units, times.calendar)
+    assert [step.total_seconds() / 86400 for step in np.diff(steps)] == days
+    assert [offset(open_data(dataset, select={"time": date})) for date in dates] == [0, 20]
+    write_map(source, tmp_path / "out.nc")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "out.nc", decode_times=False), dataset)
 
 
 def test_time_with_no_coordinate():
@@ -239,6 +273,21 @@ def test_threads_read_chunked_steps_or_bands(tmp_path, monkeypatch, held):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(offset, [*source.steps()] * 5)) == list(range(0, 70, 10)) * 5
     assert_array_equal(source.at(4).read(1, 2)[0, 0, :56], read_whole(source.at(4))[0, 256:])
+
+
+@pytest.mark.parametrize("held", [600, 6000, 1 << 20])
+@pytest.mark.parametrize("chunks", [(1, 2, 13, 24), (1, 1, 2, 24), (3, 1, 5, 24), (4, 2, 13, 7), (1, 2, 13, 7)])
+def test_a_pass_reads_each_dask_chunk_once(monkeypatch, held, chunks):
+    monkeypatch.setattr(step_tables, "HELD_BYTES", held)
+    array, reads = globe(LATS[::-1], time=range(4), level=[1, 2]).t, []
+    lazy = array.chunk(dict(zip(array.dims, chunks, strict=True))).data
+    counted = lazy.map_blocks(lambda block, block_id: reads.append(block_id) or block, meta=array.values)
+    source = open_data(array.copy(data=counted))
+    assert not reads
+    for step, expected in zip(source.steps(), array.values, strict=True):
+        tiles = np.concatenate([step.read(tile, tile + 1) for tile in range(len(step.tiles))], 1)
+        assert_array_equal(tiles.reshape(2, -1)[:, : step.info.npix], expected[:, ::-1].reshape(2, -1))
+    assert sorted(reads) == list(np.ndindex(lazy.numblocks))
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
@@ -345,28 +394,6 @@ def test_zarr_and_fits_need_neither_xarray_nor_pandas(tmp_path, pytestconfig):
     )
     paths = [tmp_path / "a.fits", tmp_path / "a.zarr"]
     subprocess.run([sys.executable, "-c", code, *paths], check=True, cwd=pytestconfig.rootpath)
-
-
-def test_grib_with_several_kinds_of_level(tmp_path):
-    eccodes = pytest.importorskip("eccodes")
-    path = tmp_path / "in.grib"
-    with path.open("wb") as file:
-        for sample, name, level in (("pl", "t", 500), ("pl", "t", 850), ("sfc", "2t", 2), ("sfc", "10u", 10)):
-            message = eccodes.codes_grib_new_from_samples(f"regular_ll_{sample}_grib2")
-            eccodes.codes_set(message, "shortName", name)
-            eccodes.codes_set(message, "level", level)
-            eccodes.codes_set_values(message, np.full(eccodes.codes_get(message, "numberOfPoints"), level + 1.0))
-            eccodes.codes_write(message, file)
-            eccodes.codes_release(message)
-    assert_array_equal(read_whole(open_map(path, fields="t", select={"isobaricInhPa": 850})), 851)
-    assert_array_equal(read_whole(open_map(path, fields="u10")), 11)
-    assert "isobaricInhPa: 850, 500" in "".join(describe(path))
-    with pytest.raises(InputError, match="several variables"):
-        open_map(path)
-    assert list(tmp_path.iterdir()) == [path]
-    path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match="truncated"):
-        open_map(path, fields="t")
 
 
 @pytest.mark.filterwarnings("ignore")

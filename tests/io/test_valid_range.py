@@ -1,4 +1,4 @@
-"""Declared valid ranges, against netCDF4."""
+"""Declared valid ranges and default fills, against netCDF4."""
 
 import netCDF4
 import numpy as np
@@ -60,6 +60,20 @@ def test_values_are_missing_as_netcdf4_has_them(dtype, attributes, declared, tmp
     write_map(open_map(tmp_path / "a.nc"), tmp_path / "b.nc")
     with netCDF4.Dataset(tmp_path / "b.nc") as file:
         assert_array_equal(np.ma.getmaskarray(file["t"][:]).ravel(), np.isnan(expected))
+
+
+@pytest.mark.parametrize("fill", [None, False, 7])
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"])
+def test_default_fills_are_missing_as_netcdf4_has_them(dtype, fill, tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("cell", 12)
+        variable = file.createVariable("t", dtype, ("cell",), fill_value=fill)
+        variable[:] = np.array([netCDF4.default_fillvals[dtype], *range(11)], dtype)
+    write_map(open_map(tmp_path / "a.nc", ordering="nested"), tmp_path / "b.nc")
+    with netCDF4.Dataset(tmp_path / "a.nc") as before, netCDF4.Dataset(tmp_path / "b.nc") as after:
+        expected = before["t"][:].tolist()
+        expected[0] = None if dtype[0] == "f" else expected[0]  # 9.97e36 is no value, whatever else is declared
+        assert after["t"][:].tolist() == expected
 
 
 def test_a_packed_range_is_not_applied_to_what_was_computed_from_the_values(tmp_path):

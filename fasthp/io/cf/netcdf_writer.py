@@ -17,7 +17,7 @@ _HDF5_KEYS = ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST")
 
 
 def write_netcdf(source: Source, path: Path, *, progress: bool) -> None:
-    # Bytes have no default fill here, as the file is written with filling off.
+    # Readers assume no default fill for bytes.
     layout = Layout(source, fills={code: fill for code, fill in netCDF4.default_fillvals.items() if code[1] != "1"})
     try:
         with netCDF4.Dataset(path, "w") as file:

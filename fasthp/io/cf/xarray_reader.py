@@ -71,13 +71,11 @@ def _netcdf_dataset(path: Path, classic: bool) -> xr.Dataset:
 
 
 def _default_fill(variable: Any) -> dict[str, int]:
-    """Return the integer that netCDF4 takes for missing where none is declared. Bytes have one if filling is on."""
+    """Return the integer that netCDF4 takes for missing where none is declared. Bytes have none."""
     import netCDF4
 
-    if not (isinstance(variable.datatype, np.dtype) and variable.dtype.kind in "iu"):
-        return {}
-    unmarked = variable.dtype.itemsize == 1 and variable.get_fill_value() is None
-    if unmarked or {"_FillValue", "_Unsigned"} & set(variable.ncattrs()):
+    wide = isinstance(variable.datatype, np.dtype) and variable.dtype.kind in "iu" and variable.dtype.itemsize > 1
+    if not wide or {"_FillValue", "_Unsigned"} & set(variable.ncattrs()):
         return {}
     return {"_FillValue": netCDF4.default_fillvals[variable.dtype.str[1:]]}
 
