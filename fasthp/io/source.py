@@ -181,7 +181,7 @@ class MapInfo:
             times = _parse_times(**record["times"]) if "times" in record else None
             info = cls(grid, columns, record["partial"], record["cards"], times, record.get("dataset", {}), axes)
             well_formed = _is_well_formed(info) and record.keys() == info.to_json().keys()
-        except (ArithmeticError, KeyError, SyntaxError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
             raise InputError(f"the map's description is malformed ({type(error).__name__}: {error})") from error
         if not well_formed:
             raise InputError("the map's description is malformed (an entry is unknown or has the wrong type)")
