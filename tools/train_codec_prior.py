@@ -10,14 +10,15 @@ import numpy as np
 from scipy import fft, ndimage
 
 from fasthp.codec.entropy import TOKENS, blank_tape, tokens_of
-from fasthp.codec.network import WIDTHS
-from fasthp.codec.phases import new_predictor
+from fasthp.codec.joint import JOINT_INPUTS, JOINT_USED
+from fasthp.codec.network import FIRST, INPUTS, OUTPUTS, SECOND, USED, WIDTHS, ContextNetwork, new_network
 from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
-from fasthp.codec.pretrained import prices_of
+from fasthp.codec.pretrained import load_prior, prices_of
+from fasthp.codec.references import ALONE, Earlier, Learner, Trace
 from fasthp.codec.scan import CLASSES, ROUNDED, TRELLIS
-from fasthp.codec.transforms import analyse
+from fasthp.codec.transforms import analyse, fill_gaps
 
-SIDE = 192
+SIDE, CROP = 192, 96
 Random = np.random.Generator
 
 
@@ -75,7 +76,7 @@ def first_weights(random: Random) -> np.ndarray:
 
 def train(quantiser: int, fields: list[np.ndarray], rounds: int, random: Random) -> tuple[np.ndarray, np.ndarray]:
     """Code random crops one after another, and return the networks [3, weights] and tables that this leaves."""
-    networks = [new_predictor(first_weights(random)).network for _ in range(3)]
+    networks = [new_network(first_weights(random)) for _ in range(3)]
     counts = np.zeros((CLASSES, TOKENS))
     for done in range(rounds):
         field = np.rot90(fields[random.integers(len(fields))], int(random.integers(4)))[:: random.choice([-1, 1])]
@@ -85,30 +86,119 @@ def train(quantiser: int, fields: list[np.ndarray], rounds: int, random: Random)
         step = float(np.abs(analyse(values)[1][:, 1::2]).mean() + 1e-4) * 2 ** random.uniform(
             -3.5 if random.random() < 0.9 else -10, 3.5
         )
-        scheme = Scheme(quantiser, tightening=int(random.integers(3)))
-        predictors = [new_predictor(network.weights)._replace(network=network) for network in networks]
-        tape = blank_tape(values.size)
-        goal = Goal(
-            targets_of(values / step, quantiser),
-            prices_of(counts),
-            teaching_rate=8e-4 * (1 - done / rounds) ** 2 + 1e-5,
-        )
-        code_pyramid(scheme, np.ones(values.shape, bool), predictors, tape, goal)
         counts *= 1 - 5 / rounds
-        counts += np.bincount(
-            tape.classes.astype(int) * TOKENS + tokens_of(tape.symbols), minlength=counts.size
-        ).reshape(counts.shape)
+        scheme, rate = Scheme(quantiser, tightening=int(random.integers(3))), 8e-4 * (1 - done / rounds) ** 2 + 1e-5
+        teach(networks, counts, scheme, rate, values / step, ALONE)
+    return np.stack([network.weights for network in networks]), counts
+
+
+def teach(
+    networks: list[ContextNetwork],
+    counts: np.ndarray,
+    scheme: Scheme,
+    rate: float,
+    values: np.ndarray,
+    earlier: Earlier,
+) -> Trace:
+    """Code planes, which are in steps and NaN in gaps, with these networks, and count the tokens."""
+    learner, tape, valid = Learner(scheme.quantiser, earlier), blank_tape(values.size), ~np.isnan(values)
+    learner.predictors = [own._replace(network=net) for own, net in zip(learner.predictors, networks, strict=True)]
+    goal = Goal(targets_of(fill_gaps(values, valid), scheme.quantiser), prices_of(counts), rate)
+    planes = code_pyramid(scheme, valid, learner, tape, goal)
+    np.add.at(counts, (tape.classes[: tape.cursors[0]], tokens_of(tape.symbols[: tape.cursors[0]])), 1)
+    return Trace(valid, planes, learner.memory(planes, tape) if earlier.continued else None)
+
+
+def crop(fields: list[np.ndarray], random: Random) -> np.ndarray:
+    field = np.rot90(fields[random.integers(len(fields))], int(random.integers(4)))
+    top, left = random.integers(SIDE - CROP, size=2)
+    field = field[top : top + CROP, left : left + CROP]
+    return random.choice([-1, 1]) * field / (np.abs(np.diff(field[::2, ::2])).mean() + 1e-2 * field.std() + 1e-9)
+
+
+def evolving(fields: list[np.ndarray], count: int, random: Random) -> np.ndarray:
+    """Return levels or steps [count, CROP, CROP]: features that move and are renewed, some that stay, and noise."""
+    places = np.indices((CROP, CROP), float)
+    flow = np.stack([_slow(random) + random.normal() for _ in places]) * random.choice([0, 0, 0.2, 0.7, 2])
+    renewal = np.minimum(10 ** random.uniform(-1.5, 0.2) * np.exp(random.uniform(0, 1) * _slow(random)), 1)
+    amplitude = np.exp(random.uniform(0, 1) * _slow(random))
+    planes = [crop(fields, random)]
+    for _ in range(count + 1):
+        moved = ndimage.map_coordinates(planes[-1], places + flow, mode="mirror") if flow.any() else planes[-1]
+        planes.append(moved * np.sqrt(1 - renewal**2) + renewal * crop(fields, random))
+    stack = np.array(planes)
+    side = random.choice([0, 0.5, 1]) * random.random()  # levels are smooth along their axis
+    stack = amplitude * (stack[1:-1] + side * (stack[:-2] + stack[2:]))
+    if random.random() < 0.5:
+        land = _slow(random) + 0.3 * crop(fields, random) > random.normal()
+        strengths = 1 + random.uniform(0, 0.5) * random.standard_normal((count, 1, 1))
+        stack += land * crop(fields, random) * random.lognormal(0, 1) * strengths
+    if random.random() < 0.4:
+        spread = np.exp(0.7 * _slow(random) + random.uniform(0, 1) * random.standard_normal((CROP, CROP)))
+        stack += random.lognormal(-2, 1) * spread * random.standard_normal(stack.shape)
+    return stack
+
+
+def _slow(random: Random) -> np.ndarray:
+    return ndimage.zoom(random.standard_normal((knots := random.choice([2, 4, 8]), knots)), CROP / knots)
+
+
+def related(stack: np.ndarray, fields: list[np.ndarray], random: Random) -> np.ndarray:
+    """Return another variable: in part a multiple of this one, or of its slope, or only busy in the same places."""
+    own, kind = evolving(fields, len(stack), random), random.random()
+    if kind < 0.25:
+        busy = ndimage.gaussian_filter(np.abs(ndimage.laplace(stack, axes=(1, 2))), (0, *[random.uniform(0.5, 3)] * 2))
+        return own * (0.3 + busy / busy.mean())
+    shared = np.gradient(stack, axis=random.integers(1, 3)) if kind < 0.4 else stack
+    shared = ndimage.gaussian_filter(shared, (0, *[random.choice([0, 0, 0.6])] * 2))
+    return shared * (
+        random.choice([-1, 1]) + 10 ** random.uniform(-2, 0.3) * _slow(random)
+    ) + own * 10 ** random.uniform(-1.7, 0.5)
+
+
+def widened(weights: np.ndarray) -> np.ndarray:
+    """Return those of a network that also reads references, and as yet makes nothing of them."""
+    first, second, head = np.split(weights, [INPUTS * FIRST, len(weights) - SECOND * OUTPUTS])
+    used = head.reshape(SECOND, OUTPUTS) * (np.arange(OUTPUTS) < USED)
+    return np.concatenate([first, np.zeros((JOINT_INPUTS - INPUTS) * FIRST), second, used.ravel()])
+
+
+def train_linked(
+    quantiser: int, fields: list[np.ndarray], rounds: int, random: Random
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `train`, on a few related variables at a time, with the links that a file would have."""
+    networks = [new_network(widened(weights), JOINT_USED) for weights in load_prior(quantiser).weights]
+    counts = load_prior(quantiser).tables.copy()
+    for done in range(rounds):
+        variables, levels = ((5, 1), (2, 4), (1, 7))[random.integers(3)]
+        stacks = [evolving(fields, levels, random)]
+        for _ in range(variables - 1):
+            stacks.append(related(stacks[random.integers(len(stacks))], fields, random))
+        gaps = (_slow(random) + 0.2 * crop(fields, random) > 0.8) & (random.random() < 0.2)
+        fineness, traces = random.uniform(-4 if random.random() < 0.93 else -9, 3), dict[tuple[int, int], Trace]()
+        scheme, rate = Scheme(quantiser, tightening=int(random.integers(3))), 5e-4 * (1 - done / rounds) ** 2 + 1e-5
+        counts *= max(1 - 5 / rounds, 0)
+        for number, stack in enumerate(stacks):
+            step = np.abs(np.diff(stack)).mean() * 2 ** (fineness + random.normal(0, 0.7))
+            for level, plane in enumerate(np.where(gaps & (not gaps.all()), np.nan, stack / step)):
+                own = [traces.get((number, level - back)) for back in ((1, 1, 2, 3, 4) if levels > 1 else (1,))]
+                others = [traces[other, level] for other in reversed(range(number))]
+                earlier = Earlier((*own, *others), own[0] and own[0].memory, continued=True)
+                traces[number, level] = teach(networks, counts, scheme, rate, plane[None], earlier)
     return np.stack([network.weights for network in networks]), counts
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", metavar="OUT.npz")
-    parser.add_argument("--rounds", type=int, default=24_000, help="crops for each of the two models")
+    parser.add_argument("--linked", action="store_true", help="the prior of planes that have references")
+    parser.add_argument("--rounds", type=int, help="for each of the two models (default: 24,000, or 1,200 if linked)")
     arguments = parser.parse_args()
     random = np.random.default_rng(0)
-    fields = [random_field(random) for _ in range(arguments.rounds // 6)]
-    weights, counts = zip(*(train(kind, fields, arguments.rounds, random) for kind in (ROUNDED, TRELLIS)), strict=True)
+    method, rounds = (train_linked, 1200) if arguments.linked else (train, 24_000)
+    rounds = arguments.rounds or rounds
+    fields = [random_field(random) for _ in range(rounds // (2 if arguments.linked else 6))]
+    weights, counts = zip(*(method(kind, fields, rounds, random) for kind in (ROUNDED, TRELLIS)), strict=True)
     np.savez_compressed(arguments.output, weights=np.array(weights, "<f2"), counts=np.rint(counts).astype("<u4"))
 
 

@@ -16,7 +16,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--max-error",
         type=bounds,
         metavar="E[,E...]",
-        help="in the field's unit, for all fields or for each; 0 is lossless (default: 1%% of the local spread)",
+        help="in the field's unit, for all fields or for each, in order or as NAME=E; 0 is lossless"
+        " (default: 1%% of the local spread)",
     )
     aim.add_argument(
         "--max-relative-error",
@@ -37,8 +38,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.run(_compress, argv)
 
 
-def bounds(text: str) -> list[float]:
-    return [float(part) for part in text.split(",")]
+def bounds(text: str) -> list[float] | dict[str, float]:
+    parts = text.split(",")
+    if "=" not in text:
+        return [float(part) for part in parts]
+    named = {name.strip(): float(bound) for name, bound in (part.rsplit("=", 1) for part in parts)}
+    if len(named) < len(parts):
+        raise argparse.ArgumentTypeError("a field is named twice")
+    return named
 
 
 def _compress(arguments: argparse.Namespace) -> None:

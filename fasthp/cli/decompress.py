@@ -15,12 +15,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _decompress(arguments: argparse.Namespace) -> None:
+    from fasthp.codec.extensions import describe_extensions
     from fasthp.codec.maps import decompress_file
     from fasthp.io.files import format_size, size_on_disk
+    from fasthp.io.writers import check_format
 
     output = arguments.output
-    info = decompress_file(
-        arguments.input, output, time=arguments.time, overwrite=arguments.overwrite, progress=True
-    ).info
+    source = decompress_file(arguments.input, output, time=arguments.time, overwrite=arguments.overwrite, progress=True)
+    if source.extensions and not check_format(output).startswith(".fits"):
+        print(f"left out, as only FITS holds them: {describe_extensions(source.extensions)}")
+    info = source.info
     steps = f", {info.steps:,} steps" * (info.steps > 1)
     print(f"wrote {output}: {info.grid}{steps}, {format_size(size_on_disk(output))}")

@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 from fasthp.compiling import cached_jit, digest_of
 
 Array = np.ndarray
-_DIGEST = digest_of(Path(__file__).parent.glob("*.py"))
+_COMPILED = "arithmetic", "bits", "joint", "network", "phases", "scan"
+_DIGEST = digest_of(Path(__file__).with_name(f"{name}.py") for name in _COMPILED)
 # Kernels allocate nothing, so they can do without reference counts.
 kernel = cached_jit(_DIGEST, nogil=True, _nrt=False)
 inline = cached_jit(_DIGEST, _nrt=False, forceinline=True)
@@ -24,6 +25,12 @@ inline = cached_jit(_DIGEST, _nrt=False, forceinline=True)
 # The tile's shape changes the speed only: each sum is taken in the same order.
 _WIDE = numba.config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f")
 ROWS, COLUMNS = (8, 32) if _WIDE else (4, 16)
+LANES = 16
+
+
+def _in_all_lanes(builder: Any, vector: Any, value: Any) -> Any:
+    lanes = builder.insert_element(vector(None), value, ir.IntType(64)(0))
+    return builder.shuffle_vector(lanes, lanes, ir.VectorType(ir.IntType(32), vector.count)(None))
 
 
 @intrinsic
@@ -45,8 +52,7 @@ def _add_tile(_: Any, out: Any, a: Any, b: Any, strides: Any, depth: Any) -> Any
             for row, total in enumerate(totals):
                 address = past(past(a, index(row), a_row), loop.index, a_column)
                 left = builder.load(builder.inttoptr(address, ir.FloatType().as_pointer()))
-                lanes = builder.insert_element(vector(None), left, index(0))
-                lanes = builder.shuffle_vector(lanes, lanes, ir.VectorType(ir.IntType(32), COLUMNS)(None))
+                lanes = _in_all_lanes(builder, vector, left)
                 builder.store(builder.fadd(builder.load(total), builder.fmul(lanes, right)), total)
         for place, total in zip(places, totals, strict=True):
             builder.store(builder.load(total), place, align=4)
@@ -63,6 +69,32 @@ def add_product(out: Array, a: Array, b: Array, rows: int, depth: int) -> None:
             target = np.int64(out.ctypes.data) + row * strides[0] + 4 * column
             left, right = np.int64(a.ctypes.data) + row * strides[1], np.int64(b.ctypes.data) + 4 * column
             _add_tile(target, left, right, strides, depth)
+
+
+@intrinsic
+def _sum_rows(_: Any, out: Any, row: Any, offsets: Any, weights: Any, count: Any, squared: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, row, offsets, weights, count, squared = arguments
+        vector, index = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+
+        def entry(address: Any, kind: Any, place: Any) -> Any:
+            return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [place]), align=4)
+
+        total = cgutils.alloca_once_value(builder, vector(None))
+        with cgutils.for_range(builder, count) as loop:
+            values = entry(row, vector, entry(offsets, index, loop.index))
+            values = builder.select(squared, builder.fmul(values, values), values)
+            term = builder.fmul(_in_all_lanes(builder, vector, entry(weights, ir.FloatType(), loop.index)), values)
+            builder.store(builder.fadd(builder.load(total), term), total)
+        builder.store(builder.load(total), builder.inttoptr(out, vector.as_pointer()), align=4)
+
+    return types.void(*[types.uint64] * 4, types.int64, types.boolean), generate
+
+
+@inline
+def sum_rows(out: Array, row: Array, offsets: Array, weights: Array, count: int, squared: bool) -> None:
+    """Set `out` [LANES] to the weighted sum of the float32 rows that lie `offsets` from `row`, or of their squares."""
+    _sum_rows(out.ctypes.data, row.ctypes.data, offsets.ctypes.data, weights.ctypes.data, count, squared)
 
 
 @inline

@@ -69,7 +69,7 @@ def encode_chunk(
         values = flat[where]
         plain = _ordinary(values, gap, exact) if values.dtype.kind == "f" else np.ones(len(values), bool)
         # The others are coded apart, so that no mark of a gap spills into the values around it.
-        mask, coded, _ = encode_piece(Piece(placement, values, plain), _aim(values[plain], bound, kind, write_once))
+        mask, coded, *_ = encode_piece(Piece(placement, values, plain), _aim(values[plain], bound, kind, write_once))
         for blob in (mask, coded, encode_values(Piece(placement, values, ~plain), Aim(0.0))):
             writer.add(blob)
     writer.finish({"dtype": array.dtype.str, "shape": array.shape, "nested": nested}, {"bounds": [bound], "kind": kind})
@@ -85,8 +85,8 @@ def decode_chunk(data: bytes, expected: tuple[int, ...] | None = None) -> np.nda
     flat, native = np.empty(math.prod(shape), dtype), dtype.newbyteorder("=")
     for number, (where, placement) in enumerate(_pieces(shape, nested)):
         mask, coded, others = map(container.blob, range(3 * number, 3 * number + 3))
-        _, values, plain = decode_piece(placement, native, mask, coded)
-        flat[where] = np.where(plain, values, decode_values(placement, ~plain, native, others))
+        (_, values, plain), _ = decode_piece(placement, native, mask, coded)
+        flat[where] = np.where(plain, values, decode_values(placement, ~plain, native, others)[0])
     return flat.reshape(shape)
 
 

@@ -11,10 +11,20 @@ import numpy as np
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.bits import encode_bits, encode_mask
 from fasthp.codec.entropy import blank_tape, pack
-from fasthp.codec.parts import Aim, Tuning, beyond, in_steps, is_binary, is_whole, logarithmic_step, split
+from fasthp.codec.parts import (
+    Aim,
+    Tuning,
+    beyond,
+    fades_to_zero,
+    in_steps,
+    is_binary,
+    is_whole,
+    logarithmic_step,
+    split,
+)
 from fasthp.codec.placement import Piece
 from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
-from fasthp.codec.pretrained import load_prior
+from fasthp.codec.references import ALONE, Earlier, Learner, Trace
 from fasthp.codec.request import RELATIVE
 from fasthp.codec.scan import ROUNDED, TRELLIS, WHOLE
 from fasthp.codec.transforms import fill_gaps
@@ -48,23 +58,26 @@ class Encoded(NamedTuple):
     mask: bytes
     values: bytes
     decoded: Array | None  # under a bound
+    trace: Trace
 
 
-def encode_piece(piece: Piece, aim: Aim) -> Encoded:
-    """Under a bound, the mask and the values are decoded as any reader will, and checked."""
+def encode_piece(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Encoded:
+    """Under a bound, or if later pieces need it, it is decoded as any reader will. A bound is checked."""
     placement, parts = piece.placement, split(piece, aim)
-    masks = [*(encode_bits(placement, part.valid) for part, _ in parts[:-1]), b""]
-    coded = [(mask, encode_values(*part)) for mask, part in zip(masks, parts, strict=True)]
-    blobs = encode_mask(placement, piece.valid), join_parts(coded)
+    coded = [(encode_bits(placement, part.valid), encode_values(part, own)) for part, own in parts[:-1]]
+    coded.append((b"", encode_values(*parts[-1], earlier)))
+    blobs = encode_mask(placement, piece.valid, earlier.masks), join_parts(coded)
+    if aim.bound is None and not earlier.needed:
+        return Encoded(*blobs, None, Trace(piece.valid))
+    (_, values, valid), trace = decode_piece(placement, piece.values.dtype, *blobs, earlier)
     if aim.bound is None:
-        return Encoded(*blobs, None)
-    _, values, valid = decode_piece(placement, piece.values.dtype, *blobs)
+        return Encoded(*blobs, None, trace)
     if (valid != piece.valid).any() or any(beyond(part, values, own).any() for part, own in [(piece, aim), *parts]):
         raise RuntimeError("the decoded values break the error bound: this is a bug in fasthp")
-    return Encoded(*blobs, values)
+    return Encoded(*blobs, values, trace)
 
 
-def encode_values(piece: Piece, aim: Aim) -> bytes:
+def encode_values(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> bytes:
     values = piece.values[piece.valid]
     if not len(values) or (values == values[0]).all() or np.isnan(values).all():
         value = values[:1] if len(values) else np.zeros(1, values.dtype)
@@ -72,14 +85,14 @@ def encode_values(piece: Piece, aim: Aim) -> bytes:
     if aim.bound is not None and is_binary(values):
         return bytes([BITS]) + encode_bits(piece.placement, piece.valid & (piece.values == 1))
     tunings = [aim.tuning] if aim.tuning else map(Tuning._make, product(_TIGHTENINGS, _PACES))
-    _, data = min(map(_trials(piece, aim), tunings))
+    _, data = min(map(_trials(piece, aim, earlier), tunings))
     if not data or (aim.bound is not None and 8 * len(data) > values.nbytes):
         data = min(filter(None, [data, bytes([DEFLATED]) + deflate([values])]), key=len)
     return data
 
 
-def tune(piece: Piece, aim: Aim) -> Tuning:
-    """Change the pace and then the tightening for as long as that lowers the cost."""
+def tune(piece: Piece, aim: Aim, *, paced: bool) -> Tuning:
+    """Change the pace, if it is to be `paced`, and then the tightening for as long as that lowers the cost."""
     if not piece.valid.any():
         return Tuning()
     trial = _trials(*split(piece, aim)[-1])
@@ -93,8 +106,8 @@ def tune(piece: Piece, aim: Aim) -> Tuning:
         return best
 
     # Both ways, as the cost is rough: a chance gain on one side can hide a real one on the other.
-    paced = min((descend(Tuning(), "pace", _PACES, change) for change in (1, -1)), key=lambda best: trial(best).cost)
-    return descend(paced, "tightening", _TIGHTENINGS, 1)
+    paces = [descend(Tuning(), "pace", _PACES, change) for change in (1, -1)] if paced else [Tuning()]
+    return descend(min(paces, key=lambda best: trial(best).cost), "tightening", _TIGHTENINGS, 1)
 
 
 def _quantiser_and_steps(values: Array, aim: Aim, whole: bool) -> tuple[int, Array | float]:
@@ -124,7 +137,7 @@ def _halvings(cells: Cells, steps: Array, largest: float) -> Cells:
     return Cells(cells.sides, np.rint(fill_gaps(halvings, steps > 0)).clip(0, MOST_HALVINGS))
 
 
-def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
+def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tuning], Trial]:
     """Return a function that codes the piece as a pyramid. Its bytes are empty where exact values are sure to win."""
     placement, values, valid = piece
     whole = is_whole(values[valid])
@@ -139,20 +152,20 @@ def _trials(piece: Piece, aim: Aim) -> Callable[[Tuning], Trial]:
         return lambda _: Trial(math.inf, b"")
     filled = fill_gaps(placement.spread(steps), placement.spread(near))
     targets = targets_of(np.rint(filled) if quantiser == WHOLE else filled, quantiser)
-    prior, planes_valid = load_prior(quantiser), placement.spread(valid)
+    planes_valid = placement.spread(valid)
     # Within the values' own extremes is within any range that their meaning sets.
     restoration = Restoration(step, float(values[near].min()), float(values[near].max()), whole, logarithmic)
     latitudes = (placement.north, placement.south) if quantiser == TRELLIS else (0, 0)
     plain = quantiser == ROUNDED and scales is None and not logarithmic
-    snaps = plain and restoration.low >= 0 and bool((steps[near] < 2**-10).mean() > 0.01)
+    snaps = plain and fades_to_zero(steps[near])
 
     @cache
     def run(scheme: Scheme) -> Trial:
-        tape = blank_tape(filled.size)
-        planes = code_pyramid(scheme, planes_valid, prior.predictors(), tape, Goal(targets, prior.prices), scales)
+        tape, learner = blank_tape(filled.size), Learner(quantiser, earlier)
+        planes = code_pyramid(scheme, planes_valid, learner, tape, Goal(targets, learner.prior.prices), scales)
         decoded = restoration.values(placement.gather(planes), values.dtype)
         places = np.flatnonzero(valid & ~near if aim.bound is None else beyond(piece, decoded, aim))
-        data = CodedLevels(scheme, restoration, halvings, pack(tape, prior.tables), places, values[places]).to_bytes()
+        data = CodedLevels(scheme, restoration, halvings, pack(tape, learner.tables), places, values[places]).to_bytes()
         if aim.bound is not None:
             return Trial(len(data), data)
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])

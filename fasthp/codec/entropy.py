@@ -82,13 +82,24 @@ def _length_model(previous: int) -> object:
     return _table(1 / (0.25 + distance * distance) + (np.arange(26) == 0) * (0.3 + 8 * (previous == 0)))
 
 
+def _queues(tape: Tape, count: int) -> list[Array]:
+    """Return each class's symbols, less the zeros at their end, which are not stored."""
+    if len(tape.ends):
+        return np.split(tape.symbols, tape.ends[:-1])
+    classes = tape.classes[: tape.cursors[0]]
+    ends = np.cumsum(np.bincount(classes, minlength=count))
+    queues = np.split(tape.symbols[np.argsort(classes, kind="stable")], ends[:-1])
+    return [queue[: len(queue) - np.argmax(queue[::-1] != 0)] if queue.any() else queue[:0] for queue in queues]
+
+
+def count_tokens(tape: Tape, classes: int) -> Array:
+    """Return how often each is stored, [classes, TOKENS]."""
+    return np.stack([np.bincount(tokens_of(queue), minlength=TOKENS) for queue in _queues(tape, classes)])
+
+
 def pack(tape: Tape, priors: Array) -> bytes:
     """`priors` are the counts that the tables start from: [classes, TOKENS], or [classes, 2] for a tape of bits."""
-    classes = tape.classes[: tape.cursors[0]]
-    ends = np.cumsum(np.bincount(classes, minlength=len(priors)))
-    queues = np.split(tape.symbols[np.argsort(classes, kind="stable")], ends[:-1])
-    queues = [queue[: len(queue) - np.argmax(queue[::-1] != 0)] if queue.any() else queue[:0] for queue in queues]
-    encoder = constriction.stream.queue.RangeEncoder()
+    queues, encoder = _queues(tape, len(priors)), constriction.stream.queue.RangeEncoder()
     lengths = [0, 0]
     for queue in queues:
         lengths.append(len(queue).bit_length())

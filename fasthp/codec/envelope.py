@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from fasthp.errors import InputError
+from fasthp.io.files import FHZ_MAGIC
 
 WORDS = (
     b'"COORDSYS":"GALACTIC","POLCCONV":"COSMO","EXTNAME":"xtension","OBJECT":"DATE":"CREATOR":"INSTRUME":"VERSION":'
@@ -44,9 +45,9 @@ WORDS = (
 )
 
 
-MAGIC, VERSION = b"\x89FHZ", 2
+VERSION = 2
 MAX_TEXT = 1 << 25  # bytes of JSON, in the metadata and in the index
-_START = MAGIC + bytes([VERSION])
+_START = FHZ_MAGIC + bytes([VERSION])
 _CHECKSUM, _LENGTHS = struct.Struct("<I"), struct.Struct("<II")
 _TAIL = _LENGTHS.size + _CHECKSUM.size
 
@@ -106,7 +107,7 @@ class Container:
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._read, start = read, read(0, len(_START))
-        if not start.startswith(MAGIC):
+        if not start.startswith(FHZ_MAGIC):
             raise InputError("this is not a .fhz file")
         if size < len(_START) + _TAIL:
             raise InputError("the file is cut short")

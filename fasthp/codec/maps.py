@@ -12,7 +12,7 @@ from fasthp.codec.reader import open_compressed
 from fasthp.codec.request import Bounds, Request
 from fasthp.errors import InputError
 from fasthp.io.files import check_output, format_size
-from fasthp.io.inputs import Fields, open_data
+from fasthp.io.inputs import AxisValues, Fields, open_data
 from fasthp.io.source import Source, at_steps
 from fasthp.io.times import find_steps
 from fasthp.io.writers import check_format, write_map
@@ -36,6 +36,7 @@ def compress_map(
     nest: bool | None = None,
     field: Fields = None,
     select: Mapping[str, object] | None = None,
+    axis: AxisValues | None = None,
     hdu: int | None = None,
     multiorder_nside: int | None = None,
     overwrite: bool = False,
@@ -49,7 +50,7 @@ def compress_map(
     request = Request(max_error, bpp, effort, lossy_integers, max_relative_error)
     check_output(output, overwrite=overwrite, inputs=[os.fspath(data)] if isinstance(data, str | os.PathLike) else [])
     choices: dict[str, Any] = {"field": field, "select": select, "hdu": hdu, "multiorder_nside": multiorder_nside}
-    source = open_data(data, nest=nest, all_fields=True, **choices)
+    source = open_data(data, nest=nest, all_fields=True, axis=axis, **choices)
 
     from fasthp.codec.writer import compress_source
 

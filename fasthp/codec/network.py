@@ -8,15 +8,15 @@ import numpy as np
 from fasthp.codec.arithmetic import Array, add_product, inline, kernel
 
 BATCH = 128  # the most sites that are predicted at once
-INPUTS, FIRST, SECOND, OUTPUTS = 104, 64, 32, 32  # the last unit of a hidden layer is 1; four outputs are used
+INPUTS, FIRST, SECOND, OUTPUTS = 104, 64, 32, 32  # the last unit of a hidden layer is 1
 WIDTHS = (INPUTS, FIRST, SECOND, OUTPUTS)
-SECOND_AT, HEAD_AT, WEIGHTS = np.cumsum([a * b for a, b in pairwise(WIDTHS)]).tolist()
-USED = 4
+LATER_WEIGHTS = FIRST * SECOND + SECOND * OUTPUTS
+USED = 4  # by a plane that is coded alone
 ZERO, ONE = np.float32(0), np.float32(1)
 
 
 class ContextNetwork(NamedTuple):
-    weights: Array  # [WEIGHTS], of which `matrices` are views
+    weights: Array  # [weights], of which `matrices` are views
     gradients: Array
     squares: Array  # the running mean of the squared gradients
     updates: Array  # [1]
@@ -34,14 +34,17 @@ def aligned_zeros(*shape: int) -> Array:
     return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(shape)
 
 
-def new_network(start: Array) -> ContextNetwork:
-    weights, gradients, squares = aligned_zeros(3, WEIGHTS)
+def new_network(start: Array, used: int = USED) -> ContextNetwork:
+    """The count of weights tells that of the inputs."""
+    weights, gradients, squares = aligned_zeros(3, len(start))
     weights[:] = start
+    second_at = len(start) - LATER_WEIGHTS
+    widths, cuts = (second_at // FIRST, *WIDTHS[1:]), [second_at, second_at + FIRST * SECOND]
     matrices, matrix_gradients = (
-        tuple(map(np.reshape, np.split(flat, [SECOND_AT, HEAD_AT]), pairwise(WIDTHS))) for flat in (weights, gradients)
+        tuple(map(np.reshape, np.split(flat, cuts), pairwise(widths))) for flat in (weights, gradients)
     )
-    turned = aligned_zeros(SECOND, FIRST), aligned_zeros(USED, SECOND)
-    units, slopes = (tuple(aligned_zeros(BATCH, width) for width in widths) for widths in (WIDTHS, WIDTHS[1:]))
+    turned = aligned_zeros(SECOND, FIRST), aligned_zeros(used, SECOND)
+    units, slopes = (tuple(aligned_zeros(BATCH, width) for width in some) for some in (widths, widths[1:]))
     network = ContextNetwork(
         weights, gradients, squares, np.zeros(1), matrices, matrix_gradients, turned, units, slopes
     )
@@ -80,7 +83,7 @@ def backward(network: ContextNetwork, count: int) -> None:
             return
         below = network.slopes[layer - 1]
         _clear(below, count)
-        add_product(below, slopes, network.turned[layer - 1], count, USED if layer == 2 else SECOND)
+        add_product(below, slopes, network.turned[layer - 1], count, len(network.turned[layer - 1]))
         for row in range(count):
             for unit in range(below.shape[1]):
                 below[row, unit] = below[row, unit] if units[row, unit] > ZERO else ZERO
@@ -93,7 +96,7 @@ def update(network: ContextNetwork, rate: float) -> None:
     network.updates[0] += 1
     share, step = np.float32(max(1 / network.updates[0], 0.002)), np.float32(rate)
     weights, gradients, squares = network.weights, network.gradients, network.squares
-    for place in range(WEIGHTS):
+    for place in range(len(weights)):
         gradient = gradients[place]
         squares[place] += share * (gradient * gradient + np.float32(0.01) - squares[place])
         weights[place] -= step * gradient / np.sqrt(squares[place])

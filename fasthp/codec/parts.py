@@ -54,6 +54,11 @@ def is_whole(values: Array) -> bool:
     return bool((values == np.rint(values)).all() and (small.any() or not len(small)))
 
 
+def fades_to_zero(steps: Array) -> bool:
+    """Whether values, in steps, are never negative and often next to nothing."""
+    return len(steps) > 0 and bool(steps.min() >= 0 and (steps < 2**-10).mean() > 0.01)
+
+
 def without_outliers(values: Array, among: Array, gap: float | None = None) -> Array:
     """Leave out an extreme that lies over `gap` from the rest, by default their range: it may mark missing values."""
     for highest in (True, False, True):  # each end may hide the other
@@ -77,8 +82,9 @@ def allowed_errors(piece: Piece, aim: Aim) -> Array | float:
 
 
 def beyond(piece: Piece, decoded: Array, aim: Aim) -> Array:
-    """Return where the error is over the bound, or so near it that float32 might find it over."""
-    high, low, bound = np.maximum(decoded, piece.values), np.minimum(decoded, piece.values), allowed_errors(piece, aim)
+    """Return where the error is over the bound, or so near it that float32 might find it over. Zeros are exact."""
+    high, low = np.maximum(decoded, piece.values), np.minimum(decoded, piece.values)
+    bound = np.where(piece.values == 0, 0, allowed_errors(piece, aim))
     if piece.values.dtype.kind == "b":
         return piece.valid & (high != low)
     if piece.values.dtype.kind != "f":
@@ -107,6 +113,16 @@ def split(piece: Piece, aim: Aim) -> list[Part]:
         piece, aim = _on_lattice(piece, aim, aim.lattice)
     values, zeros = piece.values, piece.valid & (piece.values == 0)
     ordinary = without_outliers(values, piece.valid & ~zeros)
+    if (
+        aim.bound
+        and aim.kind == ABSOLUTE
+        and zeros.any()
+        and fades_to_zero(in_steps(values[ordinary], 2 * aim.bound, False))
+    ):
+        ordinary, zeros = (
+            ordinary | zeros,
+            np.zeros_like(zeros),
+        )  # where drizzle ends is noise, and costs more than the rain
     if aim.kind == LOCAL:
         bounds = np.minimum(LOCAL_SHARE * local_spreads(piece), aim.bound or 0)
         aim = aim._replace(cells=Cells(cell_sides(piece.placement), bounds))

@@ -5,39 +5,42 @@ from typing import NamedTuple
 import numpy as np
 
 from fasthp.codec.arithmetic import Array, add_product, clamp, exp2, inline, kernel, log2, sigmoid, solve
-from fasthp.codec.network import BATCH, ContextNetwork, aligned_zeros, forward, new_network
+from fasthp.codec.network import BATCH, USED, ContextNetwork, aligned_zeros, forward, new_network
 
 TAPS = 47
 MARGIN = 8  # zeros around a level, as far as any neighbour lies
+INSIDE = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
 DETAIL, SURPRISE, SCALE, RESIDUAL = range(4)  # the planes of a level's context
 NEAR, SURPRISES, SCALES = 12, 16, 8  # the nearest neighbours, of which each is used
 Phase = tuple[int, int]  # the parities of a site's row and column
 
 
 class Regression(NamedTuple):
-    rows: Array  # [BATCH, 64]: weighted taps, then the weighted target
-    fresh: Array  # [TAPS + 1, 64]: their products since the last fit
-    recent: Array  # [TAPS, TAPS + 1]: the normal equations, with a short memory
+    rows: Array  # [BATCH, width]: weighted taps, then the weighted target
+    fresh: Array  # [taps + 1, width]: their products since the last fit
+    recent: Array  # [taps, taps + 1]: the normal equations, with a short memory
     lasting: Array  # and with a long one
     system: Array
-    solution: Array  # [TAPS]
+    solution: Array  # [taps]
 
 
-def new_regression() -> Regression:
-    recent, lasting, system = np.zeros((3, TAPS, TAPS + 1))
-    return Regression(aligned_zeros(BATCH, 64), aligned_zeros(TAPS + 1, 64), recent, lasting, system, np.zeros(TAPS))
+def new_regression(taps: int = TAPS) -> Regression:
+    """`taps` is one less than a multiple of 8."""
+    recent, lasting, system = np.zeros((3, taps, taps + 1))
+    rows, fresh = (aligned_zeros(height, taps // 32 * 32 + 32) for height in (BATCH, taps + 1))
+    return Regression(rows, fresh, recent, lasting, system, np.zeros(taps))
 
 
 @kernel
 def observe(regression: Regression, count: int) -> None:
-    add_product(regression.fresh, regression.rows.T, regression.rows, TAPS + 1, count)
+    add_product(regression.fresh, regression.rows.T, regression.rows, len(regression.fresh), count)
 
 
 @kernel
 def refit(regression: Regression) -> None:
     _, fresh, recent, lasting, system, solution = regression
-    for row in range(TAPS):
-        for column in range(TAPS + 1):
+    for row in range(len(solution)):
+        for column in range(len(solution) + 1):
             product = np.float64(fresh[row, column]) + 1e-20  # the sums never fade into subnormal numbers
             recent[row, column] = 0.85 * recent[row, column] + product
             lasting[row, column] = 0.997 * lasting[row, column] + product
@@ -61,10 +64,10 @@ class PhaseModel(NamedTuple):
     gathered: Array  # [1]: the information since the last update
 
 
-def new_predictor(weights: Array) -> PhaseModel:
+def new_predictor(weights: Array, used: int = USED) -> PhaseModel:
     activity, unit, linear, trust, mean, log_scale = np.zeros((6, BATCH))
     return PhaseModel(
-        new_network(weights), new_regression(), activity, unit, linear, trust, mean, log_scale, np.zeros(1)
+        new_network(weights, used), new_regression(), activity, unit, linear, trust, mean, log_scale, np.zeros(1)
     )
 
 
@@ -125,13 +128,18 @@ def _describe(predictor: PhaseModel, context: Array, site: int, offsets: Array, 
 
 
 @kernel
-def predict(predictor: PhaseModel, context: Array, sites: Array, offsets: Array, level: int) -> None:
-    """Set the mean and the scale of `sites`, which index a `context` [sites, 4]."""
+def describe(predictor: PhaseModel, context: Array, sites: Array, offsets: Array, level: int) -> None:
+    """Fill the network's inputs for `sites`, which index a `context` [sites, 4]."""
     for row in range(len(sites)):
         _describe(predictor, context, sites[row], offsets, row, level)
-    forward(predictor.network, len(sites))
+
+
+@kernel
+def predict(predictor: PhaseModel, count: int) -> None:
+    """Set the mean and the scale of the sites that are described."""
+    forward(predictor.network, count)
     outputs = predictor.network.units[3]
-    for row in range(len(sites)):
+    for row in range(count):
         trust = predictor.trust[row] = sigmoid(outputs[row, 2])
         mean = trust * predictor.linear[row] + (1 - trust) * predictor.activity[row] * outputs[row, 0]
         predictor.mean[row] = clamp(mean + predictor.unit[row] * outputs[row, 3], -1e12, 1e12)

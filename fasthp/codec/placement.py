@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from fasthp.io.source import tile_pixels
-from fasthp.sphere.grids import TILE, Grid, Healpix, LatLon, even_bits, healpix_rings
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, Healpix, LatLon, Reduced, even_bits, healpix_rings
 
 Array = np.ndarray
 SIDE = 2048
@@ -56,6 +56,12 @@ def place_on_grid(grid: Grid, tiles: Array) -> Placement:
         placement = place(tiles, grid.size, partial(in_rows, grid.count))
         patch = round(15 * (len(grid.lats) - 1) / (grid.lats[0] - grid.lats[-1])), round(15 / grid.step)
         return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]), patch=patch)
+    if isinstance(grid, Reduced):
+        patch = round(15 * (len(grid.lats) - 1) / (grid.lats[0] - grid.lats[-1])), round(max(grid.counts) / 24)
+        return place(tiles, grid.size, partial(_in_sectors, grid))._replace(patch=patch)
+    if isinstance(grid, Curvilinear):
+        side = round(math.radians(15) / max(grid.spacing, 1e-9))
+        return place(tiles, grid.size, partial(in_rows, grid.shape[1]))._replace(patch=(side, side))
     assert isinstance(grid, Healpix)
     nside = grid.nside
     if not grid.stored_nest:
@@ -99,6 +105,19 @@ def _in_rings(nside: int, pixels: Array) -> Position:
     rows = np.searchsorted(rings.start, pixels, side="right") - 1
     quarters, along = np.divmod(pixels - rings.start[rows], rings.count[rows] // 4)
     return np.zeros_like(pixels), rows, quarters * nside + along
+
+
+def _in_sectors(grid: Reduced, pixels: Array) -> Position:
+    """Give each ring a row, and centre each sector of it in columns of its own, so that a column follows a meridian.
+
+    Where rings grow evenly, as octahedral ones do, two sectors make a regular lattice. Where they jump, more keep in step.
+    """
+    sectors = 2 if np.abs(np.diff(grid.counts)).max() <= 4 else 8
+    width, rows = -(-max(grid.counts) // sectors), grid.rings_of(pixels)
+    along, count = pixels - grid.starts[rows], np.diff(grid.starts)[rows]
+    sector = along * sectors // count
+    first, end = -(-sector * count // sectors), -(-(sector + 1) * count // sectors)
+    return np.zeros_like(pixels), rows, sector * width + (width - end + first) // 2 + along - first
 
 
 def in_threads(jobs: Iterable[Callable[[], Result]]) -> Iterator[Result]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fasthp.codec.arithmetic import Array
-from fasthp.codec.phases import DETAIL, MARGIN, RESIDUAL, SCALE, SURPRISE, PhaseModel, neighbours
+from fasthp.codec.phases import DETAIL, INSIDE, MARGIN, RESIDUAL, SCALE, SURPRISE, neighbours
+from fasthp.codec.references import Learner
 from fasthp.codec.scan import (
     CLASSES,
     LARGEST,
@@ -13,7 +14,6 @@ from fasthp.codec.scan import (
     TRELLIS,
     WHOLE,
     Level,
-    Sites,
     Tape,
     code_phase,
     exchange,
@@ -24,10 +24,9 @@ from fasthp.codec.transforms import COARSE, analyse, blur, coverage, interpolate
 
 _PIXEL_PHASES, _WAVELET_PHASES = ((1, 1), (0, 1), (1, 0)), ((0, 1), (1, 0), (1, 1))
 _OFFSETS = {
-    phases: [neighbours(phase, ((0, 0), *phases[:number])) for number, phase in enumerate(phases)]
+    phases: {phase: neighbours(phase, ((0, 0), *phases[:number])) for number, phase in enumerate(phases)}
     for phases in (_PIXEL_PHASES, _WAVELET_PHASES)
 }
-_INSIDE = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
 
 
 class Scheme(NamedTuple):
@@ -67,7 +66,7 @@ def targets_of(values: Array, quantiser: int) -> list[Array]:
 def code_pyramid(
     scheme: Scheme,
     valid: Array,
-    predictors: list[PhaseModel],
+    learner: Learner,
     tape: Tape,
     goal: Goal | None,
     scales: Array | None = None,
@@ -82,6 +81,7 @@ def code_pyramid(
 
     teaching_rate, prices = (0, np.zeros((0, 0))) if goal is None else (goal.teaching_rate, goal.prices)
     rate, batch = teaching_rate or (1 << scheme.pace) / 65536, new_batch(new_trellis(prices))
+    offsets = _OFFSETS[_WAVELET_PHASES if scheme.quantiser == TRELLIS else _PIXEL_PHASES]
     *finer, _ = coverage(valid)
     step = steps_of(len(finer), 1)
     symbols = np.zeros(len(valid)) if goal is None else np.rint(goal.targets[-1] / step).clip(-LARGEST, LARGEST)
@@ -96,12 +96,16 @@ def code_pyramid(
         details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)
         zeros = -base / steps if scheme.snaps else np.zeros((0, 0, 0))
         arrays = details, np.ascontiguousarray(active), zeros, context.reshape(-1, 4)
-        _code_level(Level(*arrays, number, scheme.quantiser, rate, teaching_rate > 0), predictors, tape, batch)
+        level = Level(*arrays, number, scheme.quantiser, rate, teaching_rate > 0)
+        joints = learner.joints(number, active.shape, steps, offsets)
+        for phase, predictor, joint in zip(offsets, learner.predictors, joints, strict=True):
+            code_phase(level, predictor, joint, batch, tape, offsets[phase] @ [context.shape[2], 1], *phase)
         details *= steps
         details += base
         details[COARSE] = values
-        values, inside = details, context[_INSIDE]
+        values, inside = details, context[INSIDE]
         inside[COARSE] = 0
+        learner.note(number, inside[..., SURPRISE])
         if scheme.quantiser == TRELLIS:
             synthesise(values)
         likely = base + inside[..., DETAIL] * steps if scheme.quantiser == ROUNDED and number else values
@@ -112,13 +116,7 @@ def _new_context(shape: tuple[int, ...], roughness: Array, coarser: Array) -> Ar
     """Return a level's context, whose even sites tell of the coarser level."""
     planes, rows, columns = shape
     context = np.zeros((planes, rows + 2 * MARGIN, columns + 2 * MARGIN, 4), np.float32)
-    known = context[_INSIDE][COARSE]
+    known = context[INSIDE][COARSE]
     known[..., DETAIL], known[..., RESIDUAL] = roughness.clip(-LARGEST, LARGEST), coarser[..., RESIDUAL]
     known[..., SURPRISE], known[..., SCALE] = blur(coarser[..., SURPRISE]), blur(coarser[..., SCALE])
     return context
-
-
-def _code_level(level: Level, predictors: list[PhaseModel], tape: Tape, batch: Sites) -> None:
-    phases = _WAVELET_PHASES if level.quantiser == TRELLIS else _PIXEL_PHASES
-    for phase, offsets, predictor in zip(phases, _OFFSETS[phases], predictors, strict=True):
-        code_phase(level, predictor, batch, tape, offsets @ [level.details.shape[2] + 2 * MARGIN, 1], *phase)

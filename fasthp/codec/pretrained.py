@@ -8,7 +8,6 @@ import numpy as np
 
 from fasthp.codec.arithmetic import Array
 from fasthp.codec.entropy import TOKENS
-from fasthp.codec.phases import PhaseModel, new_predictor
 from fasthp.codec.scan import PRICED, TRELLIS
 
 _BIT_PRICE = 0.07  # the squared error, in steps, that the trellis accepts to save a bit
@@ -19,9 +18,6 @@ class Pretrained(NamedTuple):
     weights: Array  # [phases, weights]
     tables: Array  # [classes, TOKENS]: the counts that the entropy coder starts from
     prices: Array
-
-    def predictors(self) -> list[PhaseModel]:
-        return [new_predictor(weights) for weights in self.weights]
 
 
 def _smoothed(counts: Array) -> Array:
@@ -35,8 +31,9 @@ def prices_of(counts: Array) -> Array:
 
 
 @cache
-def load_prior(quantiser: int) -> Pretrained:
-    with np.load(Path(__file__).with_name("prior_v1.npz")) as stored:
+def load_prior(quantiser: int, linked: bool = False) -> Pretrained:
+    """The networks of `linked` planes also read references."""
+    with np.load(Path(__file__).with_name("prior_v2.npz" if linked else "prior_v1.npz")) as stored:
         weights, counts = (stored[name][int(quantiser == TRELLIS)] for name in ("weights", "counts"))
     shares = _smoothed(counts)
     return Pretrained(weights, shares * _STRENGTH / np.sqrt(1 - shares[:, :1]), prices_of(counts))

@@ -1,15 +1,17 @@
 """What the user asks of the compressor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 from fasthp.errors import InputError, require_integer
+from fasthp.io.source import MapInfo
+from fasthp.io.table import find_column
 
 ABSOLUTE, RELATIVE, LOCAL = KINDS = "absolute", "relative", "local"  # of bound
 LOCAL_SHARE = 0.01  # of the spread of a value's patch, and of its field's standard deviation
-Bounds = float | Sequence[float] | None  # for all fields, or for each
+Bounds = float | Sequence[float] | Mapping[str, float] | None  # for all fields, or for each in order or by name
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,22 @@ class Request:
             return RELATIVE
         return LOCAL if self.max_error is None and self.bpp is None else ABSOLUTE
 
-    def bounds(self, fields: int) -> Sequence[float | None]:
-        """Return the bound that was given for each field."""
+    def bounds(self, info: MapInfo) -> Sequence[float | None]:
+        """Return the bound that was given for each column. That of a field holds for all its levels."""
+        variables, bounds = info.variables, [float(bound) for bound in self._bounds]
         if self._given is None:
-            return [None] * fields
-        if len(self._bounds) not in (1, fields):
-            raise InputError(f"there are {len(self._bounds)} bounds for {fields} fields: give one, or one for each")
-        return [float(bound) for bound in self._bounds] * (fields // len(self._bounds))
+            return [None] * len(info.columns)
+        if isinstance(self._given, Mapping):
+            names = [variable.name for variable in variables]
+            places = [find_column(names, name) for name in self._given]
+            if len(places) != len(names) or set(places) != set(range(len(names))):
+                raise InputError(f"bounds by name must name each field once: {', '.join(names)}")
+            bounds = [bounds[places.index(place)] for place in range(len(names))]
+        if len(bounds) == len(variables):
+            return [bound for bound, variable in zip(bounds, variables, strict=True) for _ in variable.columns]
+        if len(bounds) not in (1, len(info.columns)):
+            raise InputError(f"there are {len(bounds)} bounds for {len(variables)} fields: give one, or one for each")
+        return bounds * (len(info.columns) // len(bounds))
 
     @property
     def _given(self) -> Bounds:
@@ -55,4 +66,6 @@ class Request:
     def _bounds(self) -> list[float]:
         if self._given is None:
             return []
+        if isinstance(self._given, Mapping):
+            return list(self._given.values())
         return list(self._given) if isinstance(self._given, Sequence) else [self._given]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fasthp.codec.arithmetic import Array, clamp, exp2, inline, kernel, sigmoid
+from fasthp.codec.joint import Joint, add_references, describe_references, learn_references
 from fasthp.codec.network import BATCH, backward, update
 from fasthp.codec.phases import (
     DETAIL,
@@ -14,6 +15,7 @@ from fasthp.codec.phases import (
     SURPRISE,
     TAPS,
     PhaseModel,
+    describe,
     likelihood_slopes,
     observe,
     predict,
@@ -29,7 +31,7 @@ PRICED = 16  # magnitudes with a price of their own
 STATES, _FEEDBACK, _INPUT = 64, 0o103, 0o24  # Ungerboeck's code
 NEXT_STATE = np.array([[(s ^ _FEEDBACK * (s & 1) ^ _INPUT * (p ^ s & 1)) >> 1 for p in (0, 1)] for s in range(STATES)])
 ROUNDED, WHOLE, TRELLIS = range(3)  # quantisers; WHOLE rounds the prediction too, so that integers come back exactly
-UPDATE_EVERY, REFIT_EVERY = 32, 128  # sites' worth of information
+UPDATE_EVERY, REFIT_EVERY, REFIT_JOINT_EVERY = 32, 128, 256  # sites' worth of information
 
 
 class Trellis(NamedTuple):
@@ -156,7 +158,7 @@ def _choose(level: Level, predictor: PhaseModel, batch: Sites, count: int, state
 
 
 @inline
-def _settle(level: Level, predictor: PhaseModel, batch: Sites, row: int, symbol: int, odd: int) -> None:
+def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, row: int, symbol: int, odd: int) -> None:
     """Decode one site, and note what there is to learn from it."""
     magnitude, sign, log_scale = abs(symbol), -1.0 if symbol < 0 else 1.0, predictor.log_scale[row]
     size, scale, mean = point(magnitude, odd), exp2(log_scale), predictor.mean[row]
@@ -184,13 +186,20 @@ def _settle(level: Level, predictor: PhaseModel, batch: Sites, row: int, symbol:
     for tap in range(TAPS + 1):
         weighted[tap] = factor * inputs[tap]
     weighted[TAPS] = weight * (mean + sign * likely)
+    if joint.lanes.size:
+        learn_references(joint, predictor, batch.sites[row], row, mean + sign * likely, by_mean, weight)
 
 
 @kernel
 def _code_batch(
-    level: Level, predictor: PhaseModel, batch: Sites, tape: Tape, offsets: Array, count: int, state: int
+    level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, tape: Tape, offsets: Array, count: int, state: int
 ) -> int:
-    predict(predictor, level.context, batch.sites[:count], offsets, level.number)
+    describe(predictor, level.context, batch.sites[:count], offsets, level.number)
+    if joint.lanes.size:
+        describe_references(joint, predictor, level.context, batch.sites[:count], offsets)
+    predict(predictor, count)
+    if joint.lanes.size:
+        add_references(joint, predictor, count)
     for row in range(count):
         batch.scales[row] = scale_class(predictor.log_scale[row])
         if level.quantiser == WHOLE:
@@ -203,7 +212,7 @@ def _code_batch(
     before = predictor.gathered[0]
     for row in range(count):
         symbol = exchange(tape, 2 * batch.scales[row] + (state & 1), batch.symbols[row])
-        _settle(level, predictor, batch, row, symbol, state & 1)
+        _settle(level, predictor, joint, batch, row, symbol, state & 1)
         if level.quantiser == TRELLIS:
             state = NEXT_STATE[state, symbol & 1]
     backward(predictor.network, count)
@@ -212,12 +221,16 @@ def _code_batch(
         update(predictor.network, level.rate)
     if int(predictor.gathered[0] / REFIT_EVERY) != int(before / REFIT_EVERY):
         refit(predictor.regression)
+    if joint.lanes.size:
+        observe(joint.regression, count)
+        if int(predictor.gathered[0] / REFIT_JOINT_EVERY) != int(before / REFIT_JOINT_EVERY):
+            refit(joint.regression)
     return state
 
 
 @kernel
 def code_phase(
-    level: Level, predictor: PhaseModel, batch: Sites, tape: Tape, offsets: Array, top: int, left: int
+    level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, tape: Tape, offsets: Array, top: int, left: int
 ) -> None:
     """Go east along bands of the phase's rows, each row two sites behind the one above."""
     planes, rows, columns = level.details.shape
@@ -235,4 +248,4 @@ def code_phase(
                         batch.sites[count] = padded_row * (columns + 2 * MARGIN) + column + MARGIN
                         count += 1
                 if count:
-                    state = _code_batch(level, predictor, batch, tape, offsets, count, state)
+                    state = _code_batch(level, predictor, joint, batch, tape, offsets, count, state)

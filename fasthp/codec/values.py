@@ -4,6 +4,7 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from fasthp.codec.bits import decode_bits, decode_mask
 from fasthp.codec.entropy import unpack
 from fasthp.codec.placement import Piece, Placement
 from fasthp.codec.planes import Scheme, code_pyramid
-from fasthp.codec.pretrained import load_prior
+from fasthp.codec.references import ALONE, Earlier, Learner, Trace
 from fasthp.codec.scan import ROUNDED, TRELLIS
 from fasthp.errors import InputError
 
@@ -128,37 +129,51 @@ def _from_bytes(data: bytes, dtype: np.dtype) -> Array:
     return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype)
 
 
-def decode_piece(placement: Placement, dtype: np.dtype, mask: bytes, values: bytes) -> Piece:
-    valid = decode_mask(placement, mask)
-    return Piece(placement, decode_values(placement, valid, dtype, values), valid)
+def decode_piece(
+    placement: Placement, dtype: np.dtype, mask: bytes, values: bytes, earlier: Earlier = ALONE
+) -> tuple[Piece, Trace]:
+    valid = decode_mask(placement, mask, earlier.masks)
+    decoded, trace = decode_values(placement, valid, dtype, values, earlier)
+    return Piece(placement, decoded, valid), trace
 
 
-def decode_values(placement: Placement, valid: Array, dtype: np.dtype, data: bytes) -> Array:
-    """Return the values [pixels]. Those that are not valid mean nothing."""
+def decode_values(
+    placement: Placement, valid: Array, dtype: np.dtype, data: bytes, earlier: Earlier = ALONE
+) -> tuple[Array, Trace]:
+    """Return the values [pixels]. Those that are not valid mean nothing. Only the last part draws on `earlier`."""
     try:
         values, left = np.zeros(len(valid), dtype), valid
         for _ in range(_MOST_PARTS):
             if data[0] != SPLIT:
-                return np.where(left, _decode_part(placement, left, dtype, data), values)
+                last, trace = _decode_part(placement, left, dtype, data, earlier)
+                return np.where(left, last, values), replace(trace, valid=valid)
             start, (mask_size, size) = 1 + _PAIR.size, _PAIR.unpack_from(data, 1)
             mask, data = left & decode_bits(placement, data[start : start + mask_size]), data[start + mask_size :]
-            np.copyto(values, _decode_part(placement, mask, dtype, data[:size]), where=mask)
+            np.copyto(values, _decode_part(placement, mask, dtype, data[:size], ALONE)[0], where=mask)
             left, data = left & ~mask, data[size:]
         raise InputError("it has too many parts")
     except (IndexError, ValueError, struct.error, zlib.error) as error:
         raise InputError(f"a piece is malformed ({error})") from error
 
 
-def _decode_part(placement: Placement, valid: Array, dtype: np.dtype, data: bytes) -> Array:
+def _decode_part(
+    placement: Placement, valid: Array, dtype: np.dtype, data: bytes, earlier: Earlier
+) -> tuple[Array, Trace]:
+    if data[0] not in (CONSTANT, BITS, DEFLATED):
+        return _decode_pyramid(placement, valid, dtype, _parse_pyramid(data, placement, dtype), earlier)
+    return _decode_plain(placement, valid, dtype, data), Trace(
+        valid, None, earlier.memory if earlier.continued else None
+    )
+
+
+def _decode_plain(placement: Placement, valid: Array, dtype: np.dtype, data: bytes) -> Array:
     if data[0] == CONSTANT:
         return np.full(len(valid), _from_bytes(data[1:], dtype).reshape(()))
     if data[0] == BITS:
         return decode_bits(placement, data[1:]).astype(dtype)
-    if data[0] == DEFLATED:
-        values = np.zeros(len(valid), dtype)
-        (values[valid],), _ = _inflate(data[1:], int(valid.sum()), [dtype])
-        return values
-    return _decode_pyramid(placement, valid, dtype, _parse_pyramid(data, placement, dtype))
+    values = np.zeros(len(valid), dtype)
+    (values[valid],), _ = _inflate(data[1:], int(valid.sum()), [dtype])
+    return values
 
 
 def _parse_pyramid(data: bytes, placement: Placement, dtype: np.dtype) -> CodedLevels:
@@ -191,10 +206,12 @@ def _parse_halvings(data: bytes, shape: tuple[int, int, int]) -> tuple[Cells, by
     return Cells((rows, columns), numbers.reshape(cells)), rest
 
 
-def _decode_pyramid(placement: Placement, valid: Array, dtype: np.dtype, pyramid: CodedLevels) -> Array:
-    prior, scales = load_prior(pyramid.scheme.quantiser), step_scales(pyramid.halvings, placement.shape)
-    tape = unpack(pyramid.stream, prior.tables, math.prod(placement.shape))
-    planes = code_pyramid(pyramid.scheme, placement.spread(valid), prior.predictors(), tape, None, scales)
+def _decode_pyramid(
+    placement: Placement, valid: Array, dtype: np.dtype, pyramid: CodedLevels, earlier: Earlier
+) -> tuple[Array, Trace]:
+    learner, scales = Learner(pyramid.scheme.quantiser, earlier), step_scales(pyramid.halvings, placement.shape)
+    tape = unpack(pyramid.stream, learner.tables, math.prod(placement.shape))
+    planes = code_pyramid(pyramid.scheme, placement.spread(valid), learner, tape, None, scales)
     values = pyramid.restoration.values(placement.gather(planes), dtype)
     values[pyramid.places] = pyramid.exceptions
-    return values
+    return values, Trace(valid, planes, learner.memory(planes, tape) if earlier.continued else None)

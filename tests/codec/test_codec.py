@@ -10,7 +10,7 @@ from scipy import ndimage
 from fasthp import InputError, __version__, compress, compress_map, decompress, decompress_map
 from fasthp.codec import placement as layout
 from fasthp.codec.reader import describe, is_compressed, open_compressed
-from fasthp.codec.writer import StepSearch
+from fasthp.codec.sizing import StepSearch
 from fasthp.io.inputs import open_map
 from fasthp.io.source import read_whole
 from fasthp.sphere.grids import Healpix

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from fasthp.errors import InputError
 from fasthp.io.fits.axis_cards import choose, list_values, read_axes
 from fasthp.io.fits.hdus import INDEX_NAMES, FitsColumn, FitsFile, FitsTable, Hdu, descriptive
 from fasthp.io.meaning import KINDS, Meaning, stated_meanings
-from fasthp.io.source import Axis, Cards, Column, MapInfo, check_nside
+from fasthp.io.source import Axis, Cards, Column, Extension, MapInfo, check_nside
 from fasthp.io.table import ArrayTable, Choices, Coding, StoredMap, TableMap, find_column, nside_of, whole_number
 from fasthp.sphere.grids import Healpix
 
@@ -25,8 +25,9 @@ class FitsMap(StoredMap):
 
     kind, number_name, first_is_default = "HEALPix FITS file", "HDU", True
 
-    def __init__(self, file: FitsFile, hdu: Hdu) -> None:
+    def __init__(self, file: FitsFile, hdu: Hdu, maps: Sequence[Hdu]) -> None:
         self._file, self._hdu, self.number = file, hdu, hdu.number
+        self._maps = {each.number for each in maps}
         primary = file.hdus[0].cards
         self._cards = hdu.cards | {key: primary[key] for key in _INHERITED_CARDS if key in primary.keys() - hdu.cards}
         self._cards |= _frame_card(hdu.cards, primary)
@@ -41,6 +42,21 @@ class FitsMap(StoredMap):
         return [f"{axis.name}: {list_values(axis)}" for axis in (self._along_axes.axes if self._along_axes else ())]
 
     def open(self, choices: Choices) -> TableMap:
+        source = self._open(choices)
+        source.extensions = self._extensions(set() if choices.hdu is None else self._maps - {self.number})
+        return source
+
+    def _extensions(self, left_out: set[int]) -> tuple[Extension, ...]:
+        """Return the other HDUs. Whoever chooses one map by its HDU leaves out the other maps, and nothing else."""
+        extensions = []
+        for number, hdu in enumerate(hdu for hdu in self._file.hdus if hdu.number not in left_out):
+            if hdu is not self._hdu and (number or _says_something(hdu)):
+                name = str(hdu.cards.get("EXTNAME", "")).strip()
+                keyword = "BANDSHDU" if name and name.upper() == self._text("BANDSHDU") else ""
+                extensions.append(Extension(number, name, keyword, partial(self._file.read_hdu, hdu)))
+        return tuple(extensions)
+
+    def _open(self, choices: Choices) -> TableMap:
         self._check_complete()
         index = self._index_column()
         chosen, axes = self._choose(self._map_columns(index), choices)
@@ -150,12 +166,20 @@ def find_maps(path: Path) -> list[FitsMap]:
     declared = [hdu for hdu in tables if hdu.cards.keys() & {"PIXTYPE", "ORDERING", "NSIDE"}]
     hdus = declared or [hdu for hdu in tables if _counted_nside(hdu) or "NSIDE" in file.hdus[0].cards]
     if hdus:
-        return [FitsMap(file, hdu) for hdu in hdus]
+        return [FitsMap(file, hdu, hdus) for hdu in hdus]
     if any("TFIELDS" in hdu.cards and "ZIMAGE" not in hdu.cards for hdu in file.hdus):
         raise InputError("this FITS file has no HEALPix map: a binary table with an NSIDE card or 12 Nside^2 values")
     if any(hdu.cards.get("NAXIS") for hdu in file.hdus):
         raise InputError("this FITS file holds an image, not a HEALPix table: try reproject.reproject_to_healpix")
     raise InputError("this FITS file holds no table: it is truncated, or is not a HEALPix map")
+
+
+def _says_something(primary: Hdu) -> bool:
+    """Whether it holds more than CFITSIO puts in every file."""
+    cards = descriptive(primary.cards)
+    comment = str(cards.pop("COMMENT", "")).strip()
+    standard = comment.startswith("FITS (Flexible Image") and comment.count("\n") == 1
+    return bool(primary.size or cards or (comment and not standard))
 
 
 def _frame_card(own: Cards, primary: Cards) -> Cards:

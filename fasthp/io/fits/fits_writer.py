@@ -52,7 +52,12 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
     stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
     storages = [Storage(np.dtype(np.int32))] * info.partial + storages
     row_type = np.dtype([(f"f{place}", f">{_stored_type(storage.dtype)}") for place, storage in enumerate(storages)])
-    stream.write(_headers(info, storages, rows=0))
+    own = min(set(range(1, len(source.extensions) + 2)) - {extension.number for extension in source.extensions})
+    if not any(extension.number == 0 for extension in source.extensions):
+        stream.write(fits.PrimaryHDU().header.tostring().encode("ascii"))
+    stream.writelines(part for extension in source.extensions if extension.number < own for part in extension.read())
+    header_start = stream.tell()
+    stream.write(_header(source, storages, rows=0))
     start, rows = stream.tell(), 0
     for pixels, values in _in_output_order(info, stored):
         records = _records(row_type, [pixels.astype(np.int32), *values] if info.partial else values)
@@ -65,8 +70,9 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
         rows += len(pixels)
     stream.seek(start + rows * row_type.itemsize)
     stream.write(bytes(-stream.tell() % BLOCK_BYTES))
-    stream.seek(0)
-    stream.write(_headers(info, storages, rows))  # a partial map's length is known only now
+    stream.writelines(part for extension in source.extensions if extension.number > own for part in extension.read())
+    stream.seek(header_start)
+    stream.write(_header(source, storages, rows))  # a partial map's length is known only now
 
 
 def _in_output_order(info: MapInfo, parts: Iterable[Rows]) -> Iterator[Rows]:
@@ -122,7 +128,8 @@ def _on_one_card(text: str, room: int = _LONGEST_TEXT) -> str:
     return text
 
 
-def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
+def _header(source: Source, storages: Sequence[Storage], rows: int) -> bytes:
+    info = source.info
     names = [_on_one_card(title, _LONGEST_TEXT - 4).strip() or "_" for title in column_titles(info)]
     names = ["PIXEL"] * info.partial + unique_names(names, INDEX_NAMES)
     units = [""] * info.partial + [column.unit for column in info.columns]
@@ -133,12 +140,13 @@ def _headers(info: MapInfo, storages: Sequence[Storage], rows: int) -> bytes:
     cards = with_history(descriptive(info.cards), "HISTORY")
     # The input's OBJECT, the name of what was observed, wins over healpy's.
     header.update({key: value for key, value in _layout_cards(info).items() if key not in cards})
-    for key, value in axis_cards(info, 1 + info.partial).items():
+    pointers = {extension.keyword: extension.name for extension in source.extensions if extension.keyword}
+    for key, value in (axis_cards(info, 1 + info.partial) | pointers).items():
         header.append(_exact_card(key, value))
     with warnings.catch_warnings(action="ignore"):  # about the digits of a number that a long keyword crowds out
         for key, value in cards.items():
             header.extend(_cards(key, value), strip=False, end=True)
-        return (fits.PrimaryHDU().header.tostring() + header.tostring()).encode("ascii")
+        return header.tostring().encode("ascii")
 
 
 def _exact_card(key: str, value: str | float) -> fits.Card:

@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -55,7 +55,9 @@ class FitsColumn:
 class Hdu:
     number: int
     cards: Cards
-    start: int  # of the data, in bytes
+    header_start: int  # in bytes
+    start: int  # of the data
+    size: int  # of the data, without their padding
     columns: tuple[FitsColumn, ...]  # none unless it is a binary table
 
     @property
@@ -77,6 +79,16 @@ class FitsFile:
             raise InputError("this gzip file holds no FITS file: unpack it first")
         with os.fdopen(os.dup(self.descriptor), "rb") as stream:
             self.hdus = _parse_headers(stream)
+
+    def read_hdu(self, hdu: Hdu) -> Iterator[bytes]:
+        """Yield the header, and then the data with their padding, in parts of whole blocks."""
+        if self.size < hdu.start + hdu.size:
+            raise InputError(f"HDU {hdu.number} of the FITS file is truncated: get the file again")
+        most = SLAB_BYTES // BLOCK_BYTES * BLOCK_BYTES
+        for start, stop in ((hdu.header_start, hdu.start), (hdu.start, hdu.start + hdu.size + -hdu.size % BLOCK_BYTES)):
+            for at in range(start, stop, most):
+                count = min(most, stop - at)
+                yield os.pread(self.descriptor, count, at).ljust(count, b"\0")  # some files end unpadded
 
 
 class FitsTable(Table):
@@ -194,7 +206,8 @@ def _parse_headers(stream: IO[bytes]) -> list[Hdu]:
                         raise ValueError("it gives a negative size")
                     cards = _readable_cards(hdu.header)
                     columns = _numeric_columns(hdu, cards) if isinstance(hdu, fits.BinTableHDU) else ()
-                    hdus.append(Hdu(len(hdus), cards, hdu.fileinfo()["datLoc"], columns))
+                    places = hdu.fileinfo()
+                    hdus.append(Hdu(len(hdus), cards, places["hdrLoc"], places["datLoc"], hdu.size, columns))
         except Exception as error:  # astropy raises many types for a damaged header
             if not any(hdu.columns for hdu in hdus):  # after a table it is only stray bytes
                 raise InputError(f"a FITS header is truncated or damaged ({error}): get the file again") from error
