@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from fasthp.codec.placement import place_on_grid
 from fasthp.codec.reader import open_compressed
 from fasthp.codec.request import Request
+from fasthp.codec.transforms import fill_gaps
 from fasthp.codec.writer import compress_source
 from fasthp.evaluation.metrics import measure_on
 from fasthp.io.arrays import array_map
@@ -34,6 +35,15 @@ FIELDS = {
     "relief": "latlon/etopo5_to_1080x2160.nc",
     "dust": "healpix/planck_857ghz_nside128.fits",
 }
+STACKS = {  # cubes and series
+    "levels": "latlon/ecmwf_tuv_37levels.nc",
+    "ocean": "latlon/levitus_ocean_20depths.nc",
+    "co2": "latlon/ecmwf_total_column_co2_31steps.nc",
+    "sst": "latlon/cmip3_sst_landmask_360day.nc",
+    "surface": "latlon/era5_surface_24steps_1deg.zarr",
+    "marine": "latlon/coads_monthly.nc",
+}
+NAMES = [*FIELDS, "sky", *STACKS]
 SHARES = (0.01, 0.001)  # of the range
 RATES = {"t850": (0.114, 0.5), "z500": (0.057, 0.114), "relief": (0.114, 0.5), "sky": (0.114, 0.5)}
 BOUNDED: dict[str, Callable[[float], Any]] = {
@@ -50,6 +60,12 @@ class Run(NamedTuple):
     max_error: float
     encode_seconds_per_megapixel: float
     decode_seconds_per_megapixel: float
+
+
+def in_hdf5(image: np.ndarray, options: Any) -> io.BytesIO:
+    with h5py.File(stream := io.BytesIO(), "w") as file:
+        file.create_dataset("map", data=image, chunks=image.shape, **options)
+    return stream
 
 
 class Field:
@@ -90,10 +106,9 @@ class Field:
         return [np.concatenate(np.split(strips, 3, axis=2)).reshape(-1, side), strips.reshape(-1, 3 * side)]
 
     def _peer(self, options: Any, order: np.ndarray) -> Run:
-        image, stream, decoded = self.values[order].astype(np.float32), io.BytesIO(), np.empty_like(self.values)
+        image, decoded = self.values[order].astype(np.float32), np.empty_like(self.values)
         start = time.perf_counter()
-        with h5py.File(stream, "w") as file:
-            file.create_dataset("map", data=image, chunks=image.shape, **options)
+        stream = in_hdf5(image, options)
         middle = time.perf_counter()
         with h5py.File(stream, "r") as file:
             decoded[order], size = file["map"][:], file["map"].id.get_storage_size()
@@ -125,8 +140,52 @@ def compare(name: str, field: Field, results: Results, effort: int, *, quick: bo
             add("rate for SPERR's error", "fasthp", field.ours_as_good(peer, first, rate, effort), peer)
 
 
+def read_stacks(source: Source) -> list[np.ndarray]:
+    """Return each variable as [steps and levels, rows, columns]."""
+    assert isinstance(grid := source.info.grid, LatLon)
+    values = np.stack([read_whole(step) for step in source.steps()])
+    return [values[:, variable.columns].reshape(-1, *grid.shape) for variable in source.info.variables]
+
+
+def peer_bytes(stack: np.ndarray, options: Any) -> int:
+    """Peers know no gaps, so these are filled smoothly, and the mask is not counted. The best arrangement counts."""
+    fills = [fill_gaps(stack, ~np.isnan(stack)).astype(np.float32)]
+    if np.isnan(stack).any():  # under the sea floor, the level above is the better guess
+        fills.append(fills[0].copy())
+        for above, level, own in zip(fills[1], fills[1][1:], stack[1:], strict=False):
+            level[:] = above + fill_gaps((own - above)[None], ~np.isnan(own)[None])[0]
+    sizes = []
+    for filled in fills:
+        for image in (filled, filled[:, ::-1], filled.transpose(1, 2, 0)):
+            with h5py.File(in_hdf5(np.ascontiguousarray(image), options), "r") as file:
+                sizes.append(file["map"].id.get_storage_size())
+    return min(sizes)
+
+
+def compare_stacks(name: str, source: Source, results: Results, effort: int) -> None:
+    """The whole file, with a bound for each variable. Each variable gets the better of the 3-D peers."""
+    stacks = read_stacks(source)
+    for share in SHARES:
+        bounds = [share * float(np.nanmax(stack) - np.nanmin(stack)) for stack in stacks]
+        cases = list(zip(stacks, bounds, strict=True))
+        peers = {
+            codec: [peer_bytes(stack, BOUNDED[codec](bound)) for stack, bound in cases] for codec in ("SZ3", "SPERR")
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            result = compress_source(source, Path(folder, "map.fhz"), Request(bounds, effort=effort))
+            decoded = read_stacks(open_compressed(Path(folder, "map.fhz")))
+        used = max(
+            float(np.nanmax(np.abs(back - stack))) / bound for back, (stack, bound) in zip(decoded, cases, strict=True)
+        )
+        size, totals = result.size - result.metadata_size, {codec: sum(sizes) for codec, sizes in peers.items()}
+        figures: dict[str, Any] = {"bytes": size, "share_of_peer": size / sum(map(min, *peers.values()))}
+        results.add(name, f"bound {share:.1%}", **totals, **figures, share_of_bound=used)
+
+
 def plot(path: Path, output: Path) -> None:
-    rows = [row for row in json.loads(path.read_text())["rows"] if row["benchmark"] != "scaling"]
+    rows = [row for row in json.loads(path.read_text())["rows"] if row["benchmark"] in (*FIELDS, "sky")]
+    if not rows:
+        return
     names = list(dict.fromkeys(row["benchmark"] for row in rows))
     figure = Figure(figsize=(2.6 * len(names), 5), layout="constrained")
     for name, panels in zip(names, figure.subplots(2, len(names), squeeze=False).T, strict=True):
@@ -148,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("FASTHP_DATA"), help="default: $FASTHP_DATA")
     parser.add_argument("--sky", type=Path, help="a FITS map of Nside 512, in place of a simulated one")
-    parser.add_argument("--fields", nargs="+", choices=[*FIELDS, "sky"], default=[*FIELDS, "sky"])
+    parser.add_argument("--fields", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--effort", type=int, default=Request.effort)
     parser.add_argument("--quick", action="store_true", help="leave out the search for the size with SPERR's error")
     parser.add_argument("--scaling", nargs="+", type=Path, default=[], metavar="MAP", help="time these maps too")
@@ -160,6 +219,9 @@ def main() -> None:
     results = Results(arguments.output, torch.device("cpu"))
     Field(array_map(np.sin(np.arange(3072)), nest=True)).ours(Request())  # start-up is not timed
     for name in arguments.fields:
+        if name in STACKS:
+            compare_stacks(name, open_map(arguments.data / STACKS[name], all_fields=True), results, arguments.effort)
+            continue
         path = map_file(512, arguments.sky) if name == "sky" else arguments.data / FIELDS[name]
         compare(name, Field(open_map(path)), results, arguments.effort, quick=arguments.quick)
     for path in arguments.scaling:

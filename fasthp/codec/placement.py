@@ -110,7 +110,8 @@ def _in_rings(nside: int, pixels: Array) -> Position:
 def _in_sectors(grid: Reduced, pixels: Array) -> Position:
     """Give each ring a row, and centre each sector of it in columns of its own, so that a column follows a meridian.
 
-    Where rings grow evenly, as octahedral ones do, two sectors make a regular lattice. Where they jump, more keep in step.
+    Where rings grow evenly, as octahedral ones do, two sectors make a regular lattice.
+    Where they jump, more sectors keep them in step.
     """
     sectors = 2 if np.abs(np.diff(grid.counts)).max() <= 4 else 8
     width, rows = -(-max(grid.counts) // sectors), grid.rings_of(pixels)
