@@ -28,9 +28,11 @@ class Request:
         require_integer("the effort", self.effort, 1, 3)
         if sum(aim is not None for aim in (self.max_error, self.max_relative_error, self.bpp)) > 1:
             raise InputError("give only one of a bound on the error, a relative bound, and a size in bits a pixel")
-        if self.kind == RELATIVE and not all(isinstance(bound, Real) and 0 <= bound < 1 for bound in self._bounds):
+        if self.kind == RELATIVE and not all(
+            isinstance(bound, Real) and 0 <= bound < 1 for bound in self.listed_bounds
+        ):
             raise InputError(f"the relative bound must be zero or more, and below 1, not {self.max_relative_error!r}")
-        if not all(isinstance(bound, Real) and 0 <= bound < math.inf for bound in self._bounds):
+        if not all(isinstance(bound, Real) and 0 <= bound < math.inf for bound in self.listed_bounds):
             raise InputError(f"the bound on the error must be finite, and zero or more, not {self.max_error!r}")
         if self.bpp is not None and not (isinstance(self.bpp, Real) and 0 < self.bpp <= 64):
             raise InputError(f"the bits a pixel must be above 0 and at most 64, not {self.bpp!r}")
@@ -43,7 +45,7 @@ class Request:
 
     def bounds(self, info: MapInfo) -> Sequence[float | None]:
         """Return the bound that was given for each column. That of a field holds for all its levels."""
-        variables, bounds = info.variables, [float(bound) for bound in self._bounds]
+        variables, bounds = info.variables, [float(bound) for bound in self.listed_bounds]
         if self._given is None:
             return [None] * len(info.columns)
         if isinstance(self._given, Mapping):
@@ -63,7 +65,7 @@ class Request:
         return self.max_relative_error if self.kind == RELATIVE else self.max_error
 
     @property
-    def _bounds(self) -> list[float]:
+    def listed_bounds(self) -> list[float]:
         if self._given is None:
             return []
         if isinstance(self._given, Mapping):

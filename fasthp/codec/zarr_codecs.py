@@ -37,10 +37,9 @@ class _Settings:
 
     def _bound(self) -> tuple[float, str]:
         request = Request(self.max_error, max_relative_error=self.max_relative_error)
-        (bound,) = request.bounds(1)
-        if bound is None:
-            raise InputError("the codec needs a bound on the error: give max_error or max_relative_error")
-        return bound, request.kind
+        if len(request.listed_bounds) != 1:
+            raise InputError("the codec needs a bound on the error: give one max_error or max_relative_error")
+        return float(request.listed_bounds[0]), request.kind
 
     def _compress(self, array: np.ndarray, *fills: float) -> bytes:
         bound, kind = self._bound()

@@ -139,7 +139,8 @@ def test_pixels_that_touch_in_a_plane_touch_on_the_sky(nside):
     ).all()
 
 
-def test_a_series_keeps_its_coordinates_and_a_step_decodes_alone(tmp_path):
+def test_a_series_keeps_its_coordinates_and_a_run_of_steps_decodes_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("fasthp.codec.links.MAX_RUN_STEPS", 2)
     random = np.random.default_rng(0)
     values = np.where(smooth(random, (30, 40)) > 1, np.nan, smooth(random, (4, 30, 40)))
     values[2] = np.nan
