@@ -52,8 +52,10 @@ class Components:
         self.quantity, self._table, self._pyramid = quantity, table, pyramid_of(level, table.device)
         self._pairs = [Pair(0, 1, quantity.kind)] if quantity.kind else []
         self._outputs = [*quantity.columns, *[columns + quantity.third] * len(self._pairs)]
-        means, scales = ([part[output] for output in self._outputs] for part in vars(normalisation).values())
-        self._normalisation = Normalisation(tuple(means), tuple(scales))
+        self._normalisation = Normalisation(
+            tuple(normalisation.means[output] for output in self._outputs),
+            tuple(normalisation.scales[output] for output in self._outputs),
+        )
         self._order = -1 if quantity.kind == "wind" else 1
 
     def centres(self, cells: Tensor) -> Directions:

@@ -10,7 +10,7 @@ from scipy.fft import dct, idct
 from scipy.ndimage import gaussian_filter1d
 
 from fasthp.priors.covariance import Spectrum
-from fasthp.priors.smoothness import Tick, conjugate_gradients
+from fasthp.priors.smoothness import Smoother, Tick, conjugate_gradients
 from fasthp.sphere.levels import HealpixLevels, Levels
 
 FEWEST_MODES = 300  # that a measured C_l is the mean of
@@ -19,6 +19,7 @@ LEAST_OVERLAP = 0.2  # of a mask with itself, below which its correlation functi
 BOUND = 2.0  # a measured spectrum is within this factor of what the filled map's allows
 
 ROUNDS, STEPS = 3, 3  # of the removal of leaked B; each round measures anew how much of it is left
+TAPER = 6  # steps of diffusion, by which a change fades towards a gap's rim
 FIRST_BAND, BAND_RATIO = 24, 1.3  # the multipoles over which E and B are compared
 LEAST_CONTRAST, MOST_CONTRAST = 2.5, 100.0  # between EE and BB. Dust has 2, which says nothing of its gaps
 
@@ -135,6 +136,7 @@ def without_leakage(level: Levels, filled: np.ndarray, gaps: np.ndarray, tick: T
     harmonics, filled = Harmonics(level, 2, band_limit(level)), (filled / unit).astype(np.float32, copy=False)
     areas = np.broadcast_to(harmonics.areas / harmonics.areas.max(), filled.shape)[:, gaps].ravel()
     shares, change = torch.from_numpy(areas), torch.zeros(len(areas))
+    freedom = _taper(level, gaps).repeat(2)
 
     def pull(modes: np.ndarray) -> torch.Tensor:
         tick()
@@ -143,20 +145,30 @@ def without_leakage(level: Levels, filled: np.ndarray, gaps: np.ndarray, tick: T
     def curvature(direction: torch.Tensor) -> torch.Tensor:
         maps = np.zeros_like(filled)
         maps[:, gaps] = direction.view(2, -1).numpy()
-        return pull(harmonics.analyse(maps)).add_(direction).mul_(shares)
+        return pull(harmonics.analyse(maps)).addcdiv_(direction, freedom).mul_(shares)
 
     for _ in range(ROUNDS):
         modes = harmonics.analyse(filled)
         weights = _contrasts(harmonics.powers(modes))
         if not weights.any():
             break
-        residual = pull(modes).add_(change).mul_(shares).neg_()
+        residual = pull(modes).addcdiv_(change, freedom).mul_(shares).neg_()
         # The cost of a transform is the cube of its last multipole, and beyond this one noise makes E and B alike.
         harmonics = Harmonics(level, 2, max(int(np.flatnonzero(weights.any(0))[-1]), 2))
-        step = conjugate_gradients(curvature, torch.zeros_like(change), residual, 1 / shares, STEPS)
+        step = conjugate_gradients(curvature, torch.zeros_like(change), residual, freedom / shares, STEPS)
         filled[:, gaps] += step.view(2, -1).numpy()
         change += step
     return unit * filled[:, gaps].astype(np.float64)
+
+
+def _taper(level: Levels, gaps: np.ndarray) -> torch.Tensor:
+    """Return weights that rise from a gap's rim to 1, so that a change leaves no step there."""
+    smoother = Smoother(level.rings[-1], torch.device("cpu"))
+    inside = torch.zeros(level.rings[-1].cells).index_fill_(0, torch.from_numpy(gaps), 1.0)
+    weights = inside
+    for _ in range(TAPER):
+        weights = (weights - smoother.laplacian(weights) / 8) * inside
+    return weights[gaps].square_().clamp_(min=1e-4)
 
 
 def _contrasts(powers: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ Each block heeds the nearest data, and ever sparser data from further away. No g
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,11 @@ BLOCK, BLOCK_ORDERS = 64, 3  # the most targets in a block, which is then 8 cell
 NEAR, FINER, FAR = 160, 48, 16  # neighbours: at the targets' own spacing, at a finer one, and at each coarser one
 PAIR_SHARE = 0.7  # of those, for a pair, whose matrices are twice as wide
 CLEARANCE = 4.0  # in a level's spacings: a target nearer to the data waits for a finer level, which sees them all
+REMOTE = 24.0  # in a level's spacings: so far from the data the mean is smooth, and a few neighbours give it
 QUERIED = 1 << 13  # blocks whose neighbours are found at once
+# A target that is set is taken to have this share of the difference across a cell as noise. Blocks disagree a little,
+# and for a smooth field a solve would magnify that without bound.
+DOUBT = 3e-4
 UNHEEDED = 1e12  # the noise of padding, in variances of the field
 
 Amplitude = Callable[[np.ndarray], np.ndarray]  # the field's local size [n] at vectors [n, 3], as a factor
@@ -36,9 +41,7 @@ class _Batch(NamedTuple):
     members: Tensor  # [blocks, most targets], padded with -1
     vectors: Tensor  # [blocks, most targets, 3]
     means: Tensor  # [blocks, components * most targets, maps]
-    explained: (
-        Tensor  # [blocks, rows, components * most targets]: its Gram matrix is what the data take off the prior's
-    )
+    explained: Tensor  # [blocks, rows, components * most targets]: its Gram matrix is what the data tell
 
 
 def krige(
@@ -78,7 +81,7 @@ def descend(
     known = _Known(
         np.concatenate([sites.vectors, targets.vectors]),
         torch.cat([data.values, data.values.new_zeros((len(targets) + 1, *data.values.shape[1:]))]),
-        torch.cat([data.noise, data.noise.new_zeros((len(targets), covariance.components))]),
+        torch.cat([data.noise, (DOUBT * covariance.across_a_cell).expand(len(targets), covariance.components)]),
     )
     finest, nearest_data = order_of(covariance.spacing), _finder(covariance, sites.vectors, np.arange(count), 2 * FINER)
     levels = _levels(nearest_data, targets, finest)
@@ -93,10 +96,17 @@ def descend(
         beside += [nearest_data] * (level < finest)
         # Blocks that touch are drawn one after the other. Their means need not wait.
         colours = blocks.colours * (innovations is not None)
+        remote = np.zeros(len(colours), bool)
+        if innovations is None:
+            remote = ~nearest_data.within(blocks.centres, REMOTE * quad_side(level))
         for colour in np.unique(colours):
             near = _finder(covariance, known.vectors, np.flatnonzero(ranks <= level), NEAR * 3 // 4)
             chosen = np.flatnonzero(colours == colour)
-            for batch in known.solve(covariance, [near, *beside], some, blocks, chosen, amplitude, tick):
+            batches = chain(
+                known.solve(covariance, [near, *beside], some, blocks, chosen[~remote[chosen]], amplitude, tick),
+                known.solve(covariance, [near.fewer(FINER)], some, blocks, chosen[remote[chosen]], amplitude, tick),
+            )
+            for batch in batches:
                 members = places[batch.members]
                 if innovations is not None:
                     batch.means[..., -1:] += _scatter(

@@ -5,6 +5,7 @@ Everything rests on NESTED pixel numbers. A *quad* of order k is a HEALPix pixel
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 
 import healpy
@@ -107,6 +108,11 @@ class Nearest:
             return np.zeros((len(places), 0), np.int64)
         found = self._tree.query(places, self.count, workers=torch.get_num_threads())[1]
         return self._chosen[found.reshape(len(places), -1)]
+
+    def fewer(self, count: int) -> "Nearest":
+        other = copy(self)
+        other.count = min(count, self.count)
+        return other
 
     def within(self, places: np.ndarray, distance: float) -> np.ndarray:
         """Return whether any lies so near to each place."""

@@ -112,10 +112,9 @@ def _fit_bands(
             leaf = sizes.clone().requires_grad_()
             covariance = covariance_of(leaf)
             signal = covariance(groups.vectors, groups.vectors)
-        scores = groups.scores(signal.detach(), covariance.jitter, scales)
-        seen, expected = (
-            (sizes * torch.autograd.grad(signal, leaf, score, retain_graph=True)[0]).clamp(min=0) for score in scores
-        )
+            scores = groups.scores(signal.detach(), covariance.jitter, scales)
+            slopes = [torch.autograd.grad((signal * score).sum(), leaf, retain_graph=True)[0] for score in scores]
+        seen, expected = ((sizes * slope).clamp(min=0) for slope in slopes)
         factors = ((seen + TINY) / (expected + TINY)).clamp(1 / LONGEST_STEP, LONGEST_STEP)
         if first_fixed:
             factors[: -1 : bands.shape[1]] = 1
