@@ -5,7 +5,7 @@ East is to the left for the sky, as it is seen, and to the right for the Earth.
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from fasthp.sphere.grids import TILE, Curvilinear, Healpix, LatLon, Reduced, Sca
 
 MISSING_GREY = "0.6"
 _PANEL_INCHES = (6.0, 4.1)
-_MOST_DPI = 200
+_FILE_DPI, _SCREEN_DPI = 200, 100
 _MOST_PICTURE_WIDTH = 2400  # in dots, which bounds the memory however many panels there are
 _LIMIT_PERCENTILES = (1, 99)
 _STEPS_SHOWN = 4
@@ -37,12 +37,18 @@ Panel = tuple[str, str, np.ndarray]  # title, unit, and the values at the dots
 
 
 def write_png(source: Source, path: Path, *, progress: bool) -> None:
+    _save(draw_map(source, dpi=_FILE_DPI, progress=progress), path)
+
+
+def draw_map(
+    source: Source, new_figure: Callable[..., Figure] = Figure, *, dpi: int = _SCREEN_DPI, progress: bool = False
+) -> Figure:
     """Draw one panel for each column, and for a series, at a few steps from the first to the last."""
     info = source.info
     columns = _shown_columns(info)
     count = max(1, min(info.steps, _STEPS_SHOWN, _MOST_PANELS // len(columns)))
     steps = np.linspace(0, info.steps - 1, count).round().astype(int).tolist()
-    sheet = _Sheet(len(columns) * count, info, count if count > 1 and len(columns) > 1 else None)
+    sheet = _Sheet(len(columns) * count, info, dpi, count if count > 1 and len(columns) > 1 else None)
     images = [sheet.sample(source.at(step), columns, progress) for step in steps]
     when = [f", {format_time(info.times.values[step], info.times)}" if info.times else "" for step in steps]
     panels = [
@@ -50,7 +56,12 @@ def write_png(source: Source, path: Path, *, progress: bool) -> None:
         for place, column in enumerate(columns)
         for time, image in zip(when, images, strict=True)
     ]
-    sheet.draw(panels, path)
+    return sheet.draw(panels, new_figure)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with warnings.catch_warnings(action="ignore"):  # a name may have letters that the font lacks
+        figure.savefig(path, format="png", dpi="figure")
 
 
 def _shown_columns(info: MapInfo) -> list[int]:
@@ -64,10 +75,10 @@ def _shown_columns(info: MapInfo) -> list[int]:
 
 def write_panels(panels: Sequence[tuple[str, Source]], path: str | Path) -> None:
     """Draw the first column of each map under its title, and write the picture atomically."""
-    sheet = _Sheet(len(panels), panels[0][1].info)
+    sheet = _Sheet(len(panels), panels[0][1].info, _FILE_DPI)
     drawn = [(title, source.info.columns[0].unit, sheet.sample(source, [0], False)[0]) for title, source in panels]
     with atomic_output(path) as temporary:
-        sheet.draw(drawn, temporary)
+        _save(sheet.draw(drawn, Figure), temporary)
 
 
 def shows_sky(info: MapInfo) -> bool:
@@ -119,10 +130,10 @@ class _Rectangle:
 class _Sheet:
     """A grid of panels, which share a projection."""
 
-    def __init__(self, panels: int, info: MapInfo, across: int | None = None) -> None:
+    def __init__(self, panels: int, info: MapInfo, most_dpi: int, across: int | None = None) -> None:
         self._across = across or (panels if panels <= 3 else math.ceil(math.sqrt(panels)))
         self._down = math.ceil(panels / self._across)
-        self._dpi = min(_MOST_DPI, _MOST_PICTURE_WIDTH / (self._across * _PANEL_INCHES[0]))
+        self._dpi = min(most_dpi, _MOST_PICTURE_WIDTH / (self._across * _PANEL_INCHES[0]))
         width, sky, grid = 2 * round(self._dpi * _PANEL_INCHES[0] / 2), shows_sky(info), info.grid
         self._view = _Mollweide(width, sky) if isinstance(grid, Healpix | Scattered) else _Rectangle(width, sky, grid)
 
@@ -140,13 +151,12 @@ class _Sheet:
                 values[:, here] = source.read(start, stop)[columns][:, places[first:last] - start, pixels[here] % TILE]
         return values
 
-    def draw(self, panels: Sequence[Panel], path: Path) -> None:
+    def draw(self, panels: Sequence[Panel], new_figure: Callable[..., Figure]) -> Figure:
         size = (_PANEL_INCHES[0] * self._across, _PANEL_INCHES[1] * self._down)
-        figure = Figure(figsize=size, dpi=self._dpi, layout="constrained", facecolor="white")
+        figure = new_figure(figsize=size, dpi=self._dpi, layout="constrained", facecolor="white")
         for number, panel in enumerate(panels, 1):
             self._draw_panel(figure.add_subplot(self._down, self._across, number), panel)
-        with warnings.catch_warnings(action="ignore"):  # a name may have letters that the font lacks
-            figure.savefig(path, format="png", dpi=self._dpi)
+        return figure
 
     def _draw_panel(self, axes: Axes, panel: Panel) -> None:
         title, unit, values = panel
