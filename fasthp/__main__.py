@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fasthp import __version__
-from fasthp.cli.parser import Parser
+from fasthp.cli.parser import Parser, own_process
 
 COMMANDS = {
     "fit": "fit a field to a map",
@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=COMMANDS, help="; ".join(f"{name}: {job}" for name, job in COMMANDS.items()))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `fasthp COMMAND --help`")
     chosen = parser.parse_args(argv)
+    if argv is None:
+        own_process()
     import_module(f"fasthp.cli.{chosen.command}").main(chosen.arguments)
 
 

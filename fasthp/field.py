@@ -17,7 +17,6 @@ from fasthp.io.cf.output_axes import in_user_order, on_axes_of
 from fasthp.io.files import check_output
 from fasthp.io.frames import in_map_frame
 from fasthp.io.masks import check_same_frame
-from fasthp.io.meaning import Meaning
 from fasthp.io.source import MapInfo, Series, Source, all_tiles, check_grid
 from fasthp.io.targets import Window, target_grid
 from fasthp.kernels.operands import Directions
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
 
 
 AngleLike = ArrayLike | Tensor | None
+NUMBERS = float, int, np.floating, np.integer
 MOST_LINES = 24  # of a repr
 
 
@@ -73,6 +73,10 @@ class Field:
         self._verbatim = {column: kept.to(self.device) for column, kept in contents.verbatim.items()}
         self.has_gaps = not all(coverage.complete for coverage in self._coverages)
         self.dtype = torch.float32 if self.info.read_dtype == np.float32 else torch.float64
+        self._angles = [(column, meaning) for column, meaning in enumerate(self.meanings) if meaning.kind == "angle"]
+        bounds = torch.tensor([(m.low, m.high) for m in self.meanings], dtype=torch.float64, device=self.device)
+        plain = all(m.low == -math.inf and m.high == math.inf for m in self.meanings)
+        self._bounds = None if plain and not (self._angles or self._verbatim) else bounds.T[:, :, None].unbind()
 
     def __repr__(self) -> str:
         from fasthp.models.facts import model_lines
@@ -144,6 +148,8 @@ class Field:
         give an array. Tensors give a tensor on their device, differentiable in the angles. DataArrays broadcast by
         name and give a DataArray. It is NaN for a NaN coordinate and, unless `fill_gaps`, where the input had no value.
         """
+        if time is None and at is None and frame is None and (point := _one_direction(lon, lat, theta, phi)):
+            return self._at_one(point, fill_gaps)
         place, at = {"lon": lon, "lat": lat, "theta": theta, "phi": phi, "time": time}, at or {}
         xarray = sys.modules.get("xarray")
         if not (xarray and any(isinstance(one, xarray.DataArray) for one in (*place.values(), *at.values()))):
@@ -155,6 +161,19 @@ class Field:
         place, at = {name: plain[name] for name in place}, {name: plain[name] for name in at}
         values = self._sample(**place, at=at, frame=frame, fill_gaps=fill_gaps)
         return values if isinstance(values, Tensor) else label(values, self.info, given, set(map(str.casefold, at)))
+
+    def _at_one(self, point: tuple[float, float], fill_gaps: bool) -> Any:
+        """Loops over single points are common, and the checks and batches that arrays need would take most of the time."""
+        self._require_time(None)
+        theta, phi = torch.from_numpy(np.array(point[:1])), torch.from_numpy(np.array(point[1:]))
+        if self.device.type != "cpu":
+            theta, phi = theta.to(self.device), phi.to(self.device)
+        values = self._arranged(self.at(Directions(theta, phi), None, fill_gaps), {}).numpy(force=True)
+        return values[0, ..., 0][()] if len(values) == 1 else values[..., 0]
+
+    def _require_time(self, time: Any) -> None:
+        if time is None and self.info.steps > 1:
+            raise InputError(f"this field is a series of {self.info.steps} steps: say when, with time=")
 
     def _sample(
         self,
@@ -173,8 +192,7 @@ class Field:
         check_colatitude(coordinates[0])
         if frame is not None:
             coordinates = [*in_map_frame(coordinates[0], coordinates[1], frame, self.info.cards)]
-        if time is None and self.info.steps > 1:
-            raise InputError(f"this field is a series of {self.info.steps} steps: say when, with time=")
+        self._require_time(time)
         choice = read_choice(self.info, at) if at else {}
         for numbers in (*choice.values(), *([] if time is None else [self.times(time)])):
             coordinates = [*torch.broadcast_tensors(*coordinates, as_angles(numbers, coordinates[0], home)[0])]
@@ -343,14 +361,15 @@ class Field:
         # An upsampled model gives its own map back as it came, which for HEALPix is as means.
         own_grid = isinstance(points, Pixels) and same_pixels(points.grid, self.info.grid)
         columns = self.contents.predictor.values(points, time, detail=not own_grid)
-        rows = [_in_range(row, meaning) for row, meaning in zip(columns, self.meanings, strict=True)]
+        values = columns if self._bounds is None else columns.clamp(*self._bounds)
+        for column, angle in self._angles:
+            values[column] = (columns[column] - angle.low).remainder(angle.turn) + angle.low
         for column, kept in self._verbatim.items():
             if kept.everywhere or own_grid:
                 is_class = self.meanings[column].kind == "class"
-                rows[column] = kept.at(
-                    self._numbers(points, time, nearest=is_class), math.nan if is_class else rows[column]
-                )
-        values = torch.stack([row.to(self.dtype) for row in rows])
+                numbers = self._numbers(points, time, nearest=is_class)
+                values[column] = kept.at(numbers, math.nan if is_class else values[column])
+        values = values.to(self.dtype)
         if fill_gaps or not (self.has_gaps or self.info.times):
             return values
         if self.info.times is None or time is None:
@@ -378,14 +397,6 @@ def _laid_out(info: MapInfo, view: View) -> MapInfo:
     return info if view.like is None else on_axes_of(info, view.like)
 
 
-def _in_range(values: Tensor, meaning: Meaning) -> Tensor:
-    if meaning.kind == "angle":
-        return (values - meaning.low).remainder(meaning.turn) + meaning.low
-    return (
-        values.clamp(meaning.low, meaning.high) if math.isfinite(meaning.low) or math.isfinite(meaning.high) else values
-    )
-
-
 def load_field(path: str | Path, device: str | torch.device | None = None) -> Field:
     """Read a model file, onto the GPU if there is one and `device` does not say otherwise."""
     return Field(read_model(path, resolve_device(device)))
@@ -397,6 +408,15 @@ def _unpickled(arrays: Mapping[str, np.ndarray], record: dict[str, Any], device:
     field = Field(parse(tensors, record, resolve_device(device if torch.cuda.is_available() else "cpu")))
     field.summary = summary
     return field
+
+
+def _one_direction(lon: Any, lat: Any, theta: Any, phi: Any) -> tuple[float, float] | None:
+    """Return theta and phi, if these are two plain numbers that lie on the sphere."""
+    if theta is None and phi is None and isinstance(lon, NUMBERS) and isinstance(lat, NUMBERS):
+        theta, phi = math.radians(90 - float(lat)), math.radians(lon)
+    elif not (lon is None and lat is None and isinstance(theta, NUMBERS) and isinstance(phi, NUMBERS)):
+        return None
+    return (float(theta), float(phi)) if 0 <= theta <= math.pi and math.isfinite(phi) else None
 
 
 def _directions(

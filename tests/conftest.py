@@ -10,7 +10,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from fasthp import progress
 from fasthp.ops.backend import cpu_backend, triton_backend
+
+progress._said_compiling = True  # or a cold cache would add a line to what some test reads on stderr
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,9 @@
 """What every command shares: one-line errors and exit status 2."""
 
 import argparse
+import atexit
 import errno
+import gc
 import os
 import signal
 import sys
@@ -62,13 +64,18 @@ class Parser(argparse.ArgumentParser):
 
     def run(self, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None) -> None:
         """Parse `argv` and call `command`, turning the user's mistakes into one line."""
+        if argv is None:
+            own_process()
         with _outliving_readers():
             self._run(command, self.parse_args(argv))
 
     def _run(self, command: Callable[[argparse.Namespace], None], arguments: argparse.Namespace) -> None:
+        from fasthp.progress import with_audience
+
         previous = signal.signal(signal.SIGTERM, _stop)
         try:
-            with explaining_memory_errors(), running(Command(self._name, getattr(arguments, "overwrite", False))):
+            facts = Command(self._name, getattr(arguments, "overwrite", False))
+            with explaining_memory_errors(), with_audience(), running(facts):
                 command(arguments)
         except (InputError, OSError) as error:
             self.error(str(error))
@@ -78,6 +85,13 @@ class Parser(argparse.ArgumentParser):
             sys.exit(130)
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+def own_process() -> None:
+    """Keep the garbage collector off torch's million objects, which would take a third of a short command's time."""
+    young, older, _ = gc.get_threshold()
+    gc.set_threshold(young, older, 10_000)
+    atexit.register(gc.freeze)
 
 
 class _Messages:

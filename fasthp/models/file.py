@@ -132,7 +132,8 @@ def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
     for place, mask in enumerate(runs):
         if not (contents.info.axes and place and torch.equal(mask, runs[place - 1])):
             tensors[f"valid.{place}"] = mask
-    tensors |= noise_tensors(contents.noise)
+    if contents.noise:
+        tensors |= noise_tensors(contents.noise)
     normalisations = [keyframe.normalisation for keyframe in predictor.keyframes]
     record: dict[str, Any] = {
         "model": shape.name,

@@ -262,8 +262,15 @@ class Normalisation:
 
     def undo(self, outputs: Tensor) -> Tensor:
         """Return `outputs` [columns, n] in the map's unit, as float64."""
-        columns = zip(outputs.double(), self.means, self.scales, strict=True)
-        return torch.stack([column * scale + mean for column, mean, scale in columns])
+        if (device := outputs.device) not in self._on_devices:
+            both = torch.tensor([self.means, self.scales], dtype=torch.float64, device=device)
+            self._on_devices[device] = both[:, :, None].unbind()
+        means, scales = self._on_devices[device]
+        return torch.addcmul(means, outputs.double(), scales)
+
+    @cached_property
+    def _on_devices(self) -> dict[torch.device, Sequence[Tensor]]:
+        return {}
 
 
 def time_waves_for(times: Sequence[float]) -> int:
