@@ -1,6 +1,7 @@
 """Native grids from closed forms, in degrees."""
 
 import numpy as np
+import xarray as xr
 
 from fasthp.io.source import Column, HeldMap, MapInfo
 from fasthp.sphere.grids import Curvilinear, Reduced
@@ -25,6 +26,20 @@ def unrotated(rlat, rlon, pole_lat=39.25, pole_lon=-162.0):
 def rotated(rows=36, columns=40, step=1.0):
     rlat, rlon = (step * (np.arange(count) - (count - 1) / 2) for count in (rows, columns))
     return Curvilinear(*unrotated(rlat[:, None], rlon))
+
+
+def rotated_dataset():
+    """As CORDEX files are, but with no latitudes and longitudes, and with a lake."""
+    rlat, rlon = np.arange(-12.0, 12), np.arange(-15.0, 15)
+    values = smooth(*unrotated(rlat[:, None], rlon)).astype("f4")
+    values[8:12, 10:13] = np.nan
+    pole = {"grid_north_pole_latitude": 39.25, "grid_north_pole_longitude": -162.0}
+    variables = {
+        "t": (("rlat", "rlon"), values, {"grid_mapping": "pole"}),
+        "pole": ((), 0, pole | {"grid_mapping_name": "rotated_latitude_longitude"}),
+    }
+    axes = {"rlat": (rlat, "grid_latitude"), "rlon": (rlon, "grid_longitude")}
+    return xr.Dataset(variables, {name: (name, at, {"standard_name": kind}) for name, (at, kind) in axes.items()})
 
 
 def from_plane(point):

@@ -13,6 +13,7 @@ from fasthp.priors.smoothness import ring_graph
 from fasthp.sphere.grids import TURN, Healpix, LatLon, Region, healpix_rings, healpix_window
 from fasthp.sphere.levels import EquirectLevels, LongitudeSpan, shape_ladder
 from tests.kernels.test_grid import directions, hard_directions, look_up
+from tests.native_grids import octahedral, rotated
 
 GAUSSIAN = np.degrees(np.arcsin(np.polynomial.legendre.leggauss(24)[0]))[::-1]
 GRIDS = {
@@ -105,6 +106,29 @@ def test_a_matching_grid_has_a_cell_at_each_pixel(each_backend, name):
     for where in places, centres_of(places):
         found = look_up(backend, table, pyramid, pyramid.samples(where))[0]
         np.testing.assert_allclose(found, np.sin(theta) * np.sin(3 * phi) + theta, atol=2e-6)
+
+
+def test_reduced_rings_are_read_as_numpy_interpolates_along_and_across_them(each_backend):
+    backend, device = each_backend
+    grid, rng = octahedral(4), np.random.default_rng(0)
+    pyramid, values = pyramid_of(EquirectLevels.matching(grid), device), rng.standard_normal(grid.size)
+    table = torch.tensor(np.pad(values, 1), dtype=torch.float32, device=device)[:, None]
+    theta, phi = rng.uniform(*grid.theta[[0, -1]], 100), rng.uniform(-7, 7, 100)
+    rings = np.split(values, np.cumsum(grid.counts)[:-1])
+    along = [np.interp(phi / (2 * np.pi), np.arange(len(ring)) / len(ring), ring, period=1) for ring in rings]
+    expected = [np.interp(at, grid.theta, column) for at, column in zip(theta, np.transpose(along), strict=True)]
+    np.testing.assert_allclose(look_up(backend, table, pyramid, directions(theta, phi, device))[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("grid", [octahedral(4), rotated(8, 12)], ids=str)
+def test_each_pixel_of_a_native_grid_has_a_cell_of_its_own(each_backend, grid):
+    backend, device = each_backend
+    pyramid, values = pyramid_of(EquirectLevels.matching(grid), device), torch.randn(1, grid.size, device=device)
+    samples = pyramid.samples(Pixels(grid, torch.arange(grid.size // 16, device=device), 16))
+    table = torch.zeros((pyramid.rows, 1), device=device)
+    backend.scatter(table, pyramid.stencils, samples, values)
+    assert isinstance(samples, RingPixels) and torch.equal(table[table != 0], values[0])
+    np.testing.assert_array_equal(look_up(backend, table, pyramid, samples), values.cpu())
 
 
 @pytest.mark.parametrize(("nside", "nest"), [(1, True), (16, True), (16, False), (6, False)])

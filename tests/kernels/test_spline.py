@@ -11,12 +11,14 @@ from fasthp.ops.spline import Spline
 from fasthp.sphere.grids import TURN, Healpix, LatLon, Region
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels
 from tests.kernels.test_grid import hard_directions
+from tests.native_grids import octahedral
 
 LEVELS = {
     "Nside 1": HealpixLevels((1,)),
     "Nside 6": HealpixLevels((6,)),
     "window": HealpixLevels((16,), (Region(4, 2, 6, TURN * 9 // 10, TURN // 5), Region(4, 11, 12, 0, TURN // 9))),
     "cells": EquirectLevels.matching(LatLon.cell_centred(9, 15, (-180, 180, -90, 90))),
+    "reduced": EquirectLevels.matching(octahedral(4)),
     "regional": EquirectLevels.matching(LatLon(tuple(np.linspace(60, 35, 6)), -10.0, 4.0, 7)),
 }
 
