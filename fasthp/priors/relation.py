@@ -20,13 +20,15 @@ from fasthp.priors.smoothness import Tick
 from fasthp.sphere.pixels import unit_vectors
 
 NEIGHBOURS = 25  # in a neighbourhood, its own sample included
+TAPER = 1
 HIDDEN = 16
+WIDEST, SMOOTH, DECAY, ODDS = 2.0, 1.5, 0.01, 1.0
 STEPS, BATCH = 160, 96
 RATE, NETWORK_RATE = 0.06, 0.4  # the second as a share of the first
 FREE_MEAN = 100.0  # the variance of a neighbourhood's mean, in its largest other variance
 JITTER = 1e-9  # of that, which keeps a covariance positive
 SURE = 2.0, 4.0  # in standard errors: a gain from which a guide counts at all, and in full
-MOST_COMPARED = 1024  # neighbourhoods on which each guide must show its worth
+MOST_COMPARED = 2048  # neighbourhoods on which each guide must show its worth
 
 
 class Neighbourhoods(NamedTuple):
@@ -77,8 +79,9 @@ class Relation:
         self._used = own.new_ones(count)
         starts = {
             "inner": self._random.uniform(-1, 1, (HIDDEN, count + 1)) / np.sqrt(count),
-            "outer": np.zeros((2 * count + 2, HIDDEN + 1)),
+            "outer": np.zeros((count + 1, HIDDEN + 1)),
             "lengths": np.array([2.0, 0.5, *[1.5] * count]),  # logarithms, in spacings
+            "sizes": np.concatenate([[0, 0], -np.log((self._spreads / self._guide_units).clamp(min=1).cpu().numpy())]),
             "powers": np.ones(count + 2),  # logits of half the power
             "slopes": np.zeros(count),  # the usual ones
             "doubts": np.zeros(count),  # logarithms of how far a neighbourhood's slopes are from those
@@ -89,12 +92,12 @@ class Relation:
     @property
     def size(self) -> int:
         """The number of features."""
-        return 2 * len(self._used) + 2
+        return len(self._used) + 1
 
     def train(self, examples: Neighbourhoods, tick: Tick) -> None:
         """Adam, on batches that favour the neighbourhoods with the most to explain."""
         spreads = examples.values.std(1).cpu().numpy()
-        odds = (spreads / (spreads.mean() or 1)).clip(max=20) + 0.3
+        odds = (spreads / (spreads.mean() or 1)).clip(max=20) ** ODDS + 0.3
         batches = self._random.choice(len(odds), (STEPS, BATCH), p=odds / odds.sum())
         weights = self._weights
         means, squares = ({name: torch.zeros_like(part) for name, part in weights.items()} for _ in range(2))
@@ -103,7 +106,7 @@ class Relation:
             with torch.enable_grad():
                 self._weights = {name: part.detach().requires_grad_() for name, part in weights.items()}
                 misses, variances = self._misses(examples.at(batch))
-                loss = LOSS(misses, variances).mean()
+                loss = LOSS(misses, variances).mean() + DECAY * self._weights["outer"][:, 1:].square().sum()
                 gradients = [part.nan_to_num(0, 0, 0) for part in torch.autograd.grad(loss, [*self._weights.values()])]
             length = torch.cat([part.flatten() for part in gradients]).norm().clamp(min=1)
             rate = RATE * (1 - step / STEPS) * (1 - 0.95 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
@@ -120,7 +123,7 @@ class Relation:
         for guide in range(len(self._used)):
             with_it = self._misses(unseen)[0].abs()
             self._used[guide] = 0
-            self._used[guide] = certainty(self._misses(unseen)[0].abs() - with_it) > 0
+            self._used[guide] = certainty(self._misses(unseen)[0].abs().sqrt() - with_it.sqrt()) > 0
 
     def features(self, guides: Tensor) -> Tensor:
         """From [..., guides] to [..., features], in the same precision."""
@@ -133,9 +136,8 @@ class Relation:
         # Beyond the values that it has seen, the network changes no more, and the guides count in proportion.
         hidden = functional.silu(functional.linear(guides.asinh().clamp(low, high) / 2, inner[:, 1:], inner[:, 0]))
         outputs = functional.linear(hidden, outer[:, 1:], outer[:, 0])
-        sizes, bends = outputs.split([len(used) + 2, len(used)], -1)
-        sizes, bent = sizes.exp(), (guides + bends) * used * (spreads / units)
-        return torch.cat([sizes[..., :2], sizes[..., 2:] * bent / (spreads / units).clamp(min=1), bent], -1)
+        size = (WIDEST * (outputs[..., :1] / WIDEST).tanh()).exp()
+        return torch.cat([size, (guides + outputs[..., 1:]) * used * (spreads / units)], -1)
 
     def coefficients(self, samples: Samples, chosen: np.ndarray, tick: Tick, scale: float) -> Tensor:
         """Return [2, features, n]: the coefficients at these samples, and the features' means around them.
@@ -152,10 +154,10 @@ class Relation:
                 some._replace(values=some.values * scale), features
             )
             duals = torch.cholesky_solve(targets[..., None], factor)
-            local = (varying * correlations[:, :, -1].mT * duals).sum(1)
+            local = ((varying * correlations[:, :, -1].mT * duals).sum(1) * self._weights["sizes"].exp())[:, 1:]
             slopes = self._weights["slopes"] + self._weights["doubts"].exp() * (bent * duals).sum(1)
-            found[0, :, start : start + size] = (torch.cat([local, slopes], 1) * (self._unit / scale)).T
-            found[1, :, start : start + size] = features.mean(1).T
+            found[0, :, start : start + size] = ((local + functional.pad(slopes, (1, 0))) * (self._unit / scale)).T
+            found[1, :, start : start + size] = (features * _taper(some.places)[..., None]).sum(1).T
         return found.nan_to_num_(0, 0, 0)
 
     def _misses(self, examples: Neighbourhoods) -> tuple[Tensor, Tensor]:
@@ -168,12 +170,14 @@ class Relation:
     def _system(self, some: Neighbourhoods, features: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Return both kinds of feature, the first's correlations, the covariance's factor, and what it must explain."""
         weights = self._weights
-        varying, bent = features.split([len(self._used) + 2, len(self._used)], -1)
+        varying = functional.pad(features, (1, 0), value=1.0) * weights["sizes"].exp()
+        bent = features[..., 1:]
         bent, places = bent - bent.mean(1, keepdim=True), some.places / self._spacing
         targets = (some.values - some.values.mean(1, keepdim=True)) / self._unit - bent @ weights["slopes"]
         bent = bent * weights["doubts"].exp()
         distances = torch.cdist(places, places, compute_mode="donot_use_mm_for_euclid_dist").add_(1e-30).log_()[:, None]
         lengths, powers = weights["lengths"][:, None, None], 2 * weights["powers"].sigmoid()[:, None, None]
+        powers = torch.cat([powers[:2], SMOOTH + (1 - SMOOTH / 2) * powers[2:]])
         correlations = torch.addcmul(-lengths * powers, distances, powers).exp().neg().exp()
         covariance = (correlations * varying.mT[..., None] * varying.mT[:, :, None]).sum(1) + bent @ bent.mT
         largest = covariance.detach().diagonal(dim1=1, dim2=2).amax(1, keepdim=True)
@@ -204,3 +208,9 @@ def _size(values: Tensor) -> Tensor:
     """Return the root mean square along the first axis, or 1 where that is 0."""
     largest = values.abs().amax(0)
     return ((values / largest).square().mean(0).sqrt() * largest).nan_to_num(1.0)
+
+
+def _taper(places: Tensor) -> Tensor:
+    """Return weights [n, neighbours] that fall to nothing at the farthest, so that their means are smooth."""
+    squares = places.square().sum(2)
+    return functional.normalize((1 - squares / squares[:, :1]).nan_to_num(0.0).clamp(min=1e-6) ** TAPER, 1, 1)
