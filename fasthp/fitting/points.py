@@ -21,7 +21,7 @@ from fasthp.priors.scattered import fit_to_points
 from fasthp.sphere.grids import TILE, tile_count
 from fasthp.sphere.levels import FINEST
 
-A_POINT = 80  # bytes: its direction twice, and the solver's vectors
+A_POINT = 160  # bytes: its direction and its vector, and what merging it with close ones takes
 
 
 class PointsMethod(Method[Interpolant]):
