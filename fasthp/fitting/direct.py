@@ -1,9 +1,8 @@
-"""The direct method, for points and for grids finer than the data: a feature of every level goes to each output.
+"""The direct method, for grids finer than the data: a feature of every level goes to each output.
 
 Those features are started by least squares, level by level, and a prior sets the cells that no pixel reaches.
 """
 
-import torch
 
 from fasthp.fitting.feed import NormalisedFeed, Tiles
 from fasthp.fitting.methods import (
@@ -23,11 +22,9 @@ from fasthp.fitting.observers import Monitor
 from fasthp.fitting.recipe import Recipe
 from fasthp.fitting.settings import Settings, finest_level, spacing
 from fasthp.io.source import Source
-from fasthp.kernels.operands import MAX_FEATURES, Adam, Directions
+from fasthp.kernels.operands import MAX_FEATURES, Adam
 from fasthp.models.pyramid import PyramidModel
-from fasthp.ops.geometry import directions
-from fasthp.priors.scattered import fit_to_points
-from fasthp.sphere.grids import TILE, Scattered
+from fasthp.sphere.grids import TILE
 
 
 class DirectMethod(PyramidMethod):
@@ -70,8 +67,6 @@ class DirectMethod(PyramidMethod):
 
     def smooth(self, fit: MapFit[PyramidModel], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         model = fit.model
-        if isinstance(self.grid, Scattered):
-            return self._fit_points(model, data, monitor)
         finest = LevelFit(model, model.pyramid.levels - 1, self.settings.deterministic, monitor.advance)
         for tiles in data.parts():
             finest.weigh(tiles)
@@ -88,13 +83,3 @@ class DirectMethod(PyramidMethod):
         direct.copy_(exact)
         model.set_cell_values(wanted, model.cell_values())
         super().round(fit, data, precision, monitor)
-
-    def _fit_points(self, model: PyramidModel, data: NormalisedFeed, monitor: Monitor) -> None:
-        monitor.advance(note="solving for the cells between the points")
-        batches = (batch for part in data.parts() for batch in part.batches(model.batch_size))
-        pieces = [(*directions(batch.pixels), batch.values.clone()) for batch in batches]
-        theta, phi, targets = (torch.cat(column, -1) for column in zip(*pieces, strict=True))
-        values = [
-            fit_to_points(self.architecture.levels, Directions(theta, phi), row, monitor.advance) for row in targets
-        ]
-        model.set_cell_values(torch.stack(values), model.cell_values())

@@ -1,4 +1,4 @@
-"""The method for scattered points: a prior sets the cells of one grid around them, and nothing is trained."""
+"""The method for scattered points: kriging sets the cells of one grid around them, and nothing is trained."""
 
 import math
 from collections.abc import Sequence

@@ -51,7 +51,7 @@ class InterpolantArchitecture(Architecture):
 
     def lines(self) -> list[str]:
         return [
-            f"grid: {self.level}, the map's own, with smooth interpolation and no network",
+            f"grid: {self.level}, with smooth interpolation and no network",
             *([f"upsampled on one more grid: {self.detail}"] if self.detail else []),
         ]
 

@@ -4,10 +4,9 @@ from bisect import bisect
 from operator import neg
 
 import numpy as np
-from numba import prange
 
 from fasthp.ops.cpu.grid import Array
-from fasthp.ops.cpu.jit import parallel, reordering, run
+from fasthp.ops.cpu.jit import inline, parallel, reordering, run
 
 RUN = 16  # cells that are tested against a patch together
 
@@ -20,7 +19,8 @@ def blend(cells: Array, centres: Array, radii: Array, terms: Array, limits: Arra
     """
     southwards, reach = -centres[:, 2], radii.max()
     first, last = (bisect(cells[:, 2], end, key=neg) for end in (southwards[0] - reach, southwards[-1] + reach))
-    run(_blend, cells, centres, southwards, radii, terms, limits, core * core, reach, first, last, sums)
+    runs = (last - first + RUN - 1) // RUN
+    run(_blend, runs, cells, centres, southwards, radii, terms, limits, core * core, reach, first, last, sums)
 
 
 @reordering
@@ -33,7 +33,7 @@ def _multiquadrics(terms: Array, patch: int, x: float, y: float, z: float, core_
     return total
 
 
-@reordering
+@inline
 def _square(vectors: Array, index: int, others: Array, other: int) -> float:
     total = 0.0
     for axis in range(3):
@@ -43,6 +43,7 @@ def _square(vectors: Array, index: int, others: Array, other: int) -> float:
 
 @parallel
 def _blend(
+    tasks: range,
     cells: Array,
     centres: Array,
     southwards: Array,
@@ -55,7 +56,7 @@ def _blend(
     last: int,
     sums: Array,
 ) -> None:
-    for index in prange((last - first + RUN - 1) // RUN):
+    for index in tasks:
         start = first + index * RUN
         stop, extent = min(start + RUN, last), 0.0
         middle = (start + stop) // 2
