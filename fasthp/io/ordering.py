@@ -1,8 +1,9 @@
-"""Storage order, RING and NESTED. healpy is slow to import, so only reordering loads it."""
+"""Storage order, RING and NESTED. ducc0 reorders, as healpy is slow to import."""
 
 from collections.abc import Iterator
 
 import numpy as np
+from ducc0.healpix import Healpix_Base
 
 from fasthp.io.source import Source
 from fasthp.progress import Progress
@@ -12,15 +13,11 @@ Piece = tuple[np.ndarray, np.ndarray]  # pixels [n] and their values [columns, n
 
 
 def nest_to_ring(nside: int, pixels: np.ndarray) -> np.ndarray:
-    import healpy
-
-    return healpy.nest2ring(nside, pixels)
+    return Healpix_Base(nside, "NEST").nest2ring(np.asarray(pixels, np.int64))
 
 
 def ring_to_nest(nside: int, pixels: np.ndarray) -> np.ndarray:
-    import healpy
-
-    return healpy.ring2nest(nside, pixels)
+    return Healpix_Base(nside, "NEST").ring2nest(np.asarray(pixels, np.int64))
 
 
 def blocks_with_progress(source: Source, task: str, *, shown: bool) -> Iterator[tuple[int, int]]:

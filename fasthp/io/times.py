@@ -52,9 +52,8 @@ def stated_times(values: Any, units: str, calendar: str) -> Times:
             known = [unit for spellings, unit in _UNITS.items() if re.fullmatch(spellings, since[1], re.I)]
             epoch = since[2].zfill(0 if since[3][1:4].isalpha() else 4) + since[3]  # year 1 is often just 1
             for factor, unit in known:
-                return _from_epoch(
-                    values * factor, unit, _split_dates(np.array([epoch]))[0], Times((), units, calendar)
-                )
+                start = _split_dates(np.array([epoch]))[0]
+                return _from_epoch(values * factor, unit, start, Times((), units, calendar))
     return Times(tuple(values.tolist()), units, calendar)
 
 
@@ -74,9 +73,8 @@ def _from_epoch(values: np.ndarray, unit: str, epoch: np.ndarray, stated: Times)
 def _from_absolute(values: np.ndarray, unit: str, calendar: str) -> Times:
     times, whole = Times((0,), "days since 1900-01-01 00:00:00", calendar), np.floor(values)
     if unit == "day":
-        days = _numbers(
-            np.stack([whole // 10000, whole // 100 % 100, whole % 100, (values % 1 * 86400).round()], 1), times
-        )
+        seconds = (values % 1 * 86400).round()
+        days = _numbers(np.stack([whole // 10000, whole // 100 % 100, whole % 100, seconds], 1), times)
     else:
         days = _days_at(12 * values if unit == "year" else 12 * (whole // 100) + values % 100 - 1, times)
     return replace(times, values=tuple(days.tolist()))
@@ -173,6 +171,9 @@ def _from_texts(texts: np.ndarray, times: Times) -> np.ndarray:
     texts = np.where(np.isin(texts, ("", "NaT", "None")), "nan", texts)
     with suppress(ValueError):
         return texts.astype(np.float64)
+    with suppress(ValueError, UserWarning), warnings.catch_warnings(action="error"):
+        if (np.strings.find(texts, "-") == 4).all():  # NumPy reads plain ISO dates, and pandas is slow to import
+            return parse_times(texts.astype("M8[us]"), times)
     import pandas as pd
 
     places, unique = pd.factorize(texts)

@@ -361,6 +361,11 @@ def test_sizes_past_the_limits_are_refused_unread(tmp_path, sizes):
             open_map(tmp_path / name, ordering="nested" if "cell" in sizes else None)
 
 
+def test_groups_are_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match=r"in groups \(Grid\)"):
+        open_map(save(globe(), tmp_path, group="Grid"))
+
+
 def test_arrays_tensors_and_xarray_objects(levels):
     values = np.arange(48.0)
     assert_array_equal(to_array(open_data(torch.tensor(values, requires_grad=True), nest=False), nest=False)[0], values)
@@ -385,12 +390,13 @@ def test_convert_says_what_it_cannot_convert(tmp_path, capsys):
     assert_array_equal(read_whole(open_map(tmp_path / "out.zarr"))[0], series.t[1])
 
 
-def test_zarr_and_fits_need_neither_xarray_nor_pandas(tmp_path, pytestconfig):
+def test_zarr_fits_and_dates_need_neither_xarray_nor_pandas(tmp_path, pytestconfig):
     code = (
         "import sys; from fasthp.io.inputs import *; from fasthp.io.writers import write_map\n"
         "s = array_map([1] * 12, nest=True)\n"
         "for path in sys.argv[1:]: write_map(s, path); open_map(path).read(0, 1); describe(path)\n"
-        "assert not {'xarray', 'pandas', 'netCDF4', 'torch'} & set(sys.modules)"
+        "from fasthp.io.times import *; parse_times('2020-01-02T06', Times((0,), 'days since 2020-01-01'))\n"
+        "assert not {'xarray', 'cf_xarray', 'pyproj', 'pandas', 'netCDF4', 'torch'} & set(sys.modules)"
     )
     paths = [tmp_path / "a.fits", tmp_path / "a.zarr"]
     subprocess.run([sys.executable, "-c", code, *paths], check=True, cwd=pytestconfig.rootpath)

@@ -1,5 +1,7 @@
 """Values lie where a dataset says that they do, and are written back there."""
 
+from dataclasses import replace
+
 import netCDF4
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from fasthp.io.inputs import open_data, open_map
 from fasthp.io.source import read_whole
 from fasthp.io.writers import write_map
 from fasthp.sphere.grids import Curvilinear, Healpix, LatLon, Reduced, Scattered
+from fasthp.sphere.records import outlined
 from tests.native_grids import degrees, from_plane, octahedral, smooth, unrotated
 
 NORTH, EAST = {"units": "degrees_north"}, {"units": "degrees_east"}
@@ -73,6 +76,10 @@ FORMS = {
         LatLon,
     ),
     "west": (plain(stated={"lat": 10 * Y, "lon": ("lon", -30 * X, {"units": "degrees_west"})}), LatLon),
+    "raster": (
+        mapped({"grid_mapping_name": "latitude_longitude"}, (Y[:, None], X), ("y", Y), ("x", X)),
+        LatLon,
+    ),
     "across Greenwich": (plain(lons=np.sort(5 * X % 360)), LatLon),
     "across the date line": (plain(lons=np.sort(5 * X % 360) - 180), LatLon),
     "2-D": (meshed(), Curvilinear),
@@ -108,6 +115,15 @@ def test_values_are_placed_and_come_back_on_their_own_grid(tmp_path, dataset, ki
             assert (after[name].dimensions, after[name].dtype) == (variable.dimensions, variable.dtype)
             assert_allclose(np.ma.filled(after[name][:], np.nan), np.ma.filled(variable[:], np.nan), atol=1e-9)
     assert_placed(open_map(tmp_path / "out.nc"))
+
+
+def test_the_outline_of_a_grid_keeps_its_names_and_its_pole():
+    y, x = (np.arange(count) / 4 for count in (30, 40))
+    dataset = mapped(POLE, unrotated(y[:, None], x), ("rlat", y), ("rlon", x))
+    source = open_data(dataset)
+    source.info = replace(source.info, grid=outlined(source.info.grid))
+    assert source.info.grid.outline
+    xr.testing.assert_identical(to_dataset(source), dataset)
 
 
 def test_stations_are_points():
@@ -164,6 +180,7 @@ def test_wrf_repeats_its_coordinates_at_each_time():
         (stereographic("m", 1).drop_vars("crs"), "no `grid_mapping` variable"),
         (stereographic("m", 1, {"grid_mapping_name": "cubed_sphere"}), "cubed_sphere grid of crs cannot be placed"),
         (stereographic("furlongs", 201), "polar_stereographic grid of crs cannot be placed"),
+        (rotated("lat", "lon").t.drop_vars("crs").assign_attrs(grid_mapping="rotated_pole"), "gives no pole"),
         (rotated("lat", "lon").assign_coords(lat=("lat", Y, NORTH)), "said to be a true latitude"),
     ],
 )

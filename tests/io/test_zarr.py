@@ -8,7 +8,10 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from fasthp.errors import InputError
+from fasthp.io.arrays import array_map
 from fasthp.io.inputs import describe, open_map
+from fasthp.io.writers import write_map
+from fasthp.io.zarr import shards
 from tests.helpers import to_array
 
 VALUES = np.arange(192, dtype="f4")
@@ -76,6 +79,21 @@ def test_several_variables_need_a_choice(tmp_path):
 def test_store_with_no_map(tmp_path):
     with pytest.raises(InputError, match="no HEALPix map"):
         open_map(save(tmp_path, {"t": (("lat", "lon"), np.ones((12, 48)))}))
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_a_converted_store_may_lose_only_its_empty_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "CHUNK_LENGTH", 16)
+    values = np.where(VALUES // 64 == 1, np.nan, VALUES)
+    write_map(array_map(values, nest=True), tmp_path / "a.zarr")
+    xr.load_dataset(tmp_path / "a.zarr").to_zarr(tmp_path / "b.zarr")
+    (tmp_path / "a.zarr/MAP/c/1").unlink()
+    for name in "a.zarr", "b.zarr":
+        assert sorted(path.name for path in (tmp_path / name / "MAP/c").iterdir()) == ["0", "2"]
+        assert_array_equal(to_array(open_map(tmp_path / name), nest=True)[0], values)
+    (tmp_path / "a.zarr/MAP/c/2").unlink()
+    with pytest.raises(InputError, match="c/2 is missing"):
+        open_map(tmp_path / "a.zarr").read(0, 1)
 
 
 def test_damaged_store(tmp_path):

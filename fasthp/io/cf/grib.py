@@ -25,11 +25,15 @@ from fasthp.io.table import Choices, StoredMap, list_columns
 from fasthp.sphere.grids import Healpix
 
 _PLACES = ["time", "step", "number", "directionNumber", "frequencyNumber", "level"]  # of a message in its variable
+_TIMES = ("time", "step", "valid_time")
 _KINDS = ["parameter", "typeOfLevel", "stepType"]  # messages of one name that differ in these are other variables
 _TIEBREAKS = ["bottomLevel", "percentileValue", "constituentType", "aerosolType", "dataType", "range"]
 _PARAMETER = ("discipline", "parameterCategory", "parameterNumber", "table2Version", "indicatorOfParameter")
-_DESCRIPTION = ("paramId", "shortName", "name", "cfName", "dataType", "typeOfLevel", "stepType", "uvRelativeToGrid")
-_CF_KEYS = {"long_name": "GRIB_name", "standard_name": "GRIB_cfName"}
+_DESCRIPTION = (
+    *("paramId", "shortName", "cfVarName", "name", "cfName", "units", "dataType", "totalNumber"),
+    *("typeOfLevel", "stepType", "gridType", "uvRelativeToGrid"),
+)
+_CF_KEYS = {"long_name": "GRIB_name", "standard_name": "GRIB_cfName", "units": "GRIB_units"}
 _ALONG_GRID = {"eastward_wind": {"standard_name": "x_wind"}, "northward_wind": {"standard_name": "y_wind"}}
 _SCANNING = ("iScansNegatively", "jScansPositively", "jPointsAreConsecutive", "alternativeRowScanning")
 _DATES = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian"}
@@ -48,6 +52,7 @@ _COORDINATES: dict[str, dict[str, str]] = {
     "heightAboveSea": {"standard_name": "height_above_mean_sea_level", "units": "m", "positive": "up"},
     "depthBelowSea": _DEPTH,
 }
+_UNSTATED = ("unknown", "undef", "~", eccodes.CODES_MISSING_LONG, eccodes.CODES_MISSING_DOUBLE)
 _MISSING = float(np.finfo(np.float32).max)
 _library = threading.RLock()  # whether ecCodes splits a message into its fields is one setting for the process
 
@@ -135,16 +140,13 @@ class GribMap(StoredMap):
 
     def _variable(self, rows: pd.DataFrame, dims: Sequence[str], coordinates: dict[str, xr.Variable]) -> xr.Variable:
         # One message at a time is missing at the others. One level or member stands beside those of the rest.
-        own = [
-            dim for dim in dims if dim in rows and (dim in ("time", "step", "valid_time") or rows[dim].nunique() > 1)
-        ]
+        own = [dim for dim in dims if dim in rows and (dim in _TIMES or rows[dim].nunique() > 1)]
         messages = list(rows[["offset", "field", "section"]].itertuples())
-        numbers = np.full([coordinates[dim].size for dim in own], -1)
-        numbers[*(pd.Index(coordinates[dim].values).get_indexer(rows[dim]) for dim in own), ...] = (
-            range(len(rows)) if own else 0
-        )
+        places = [pd.Index(coordinates[dim].values).get_indexer(rows[dim]) for dim in own]
+        numbers = np.full([coordinates[dim].size for dim in own], -1)  # of the message at each place
+        numbers[*places, ...] = range(len(rows)) if own else 0
         with self._field(messages[0]) as handle:
-            attributes = _described(handle, _DESCRIPTION) | {"units": _get(handle, "units", str) or "1"}
+            attributes = _described(handle, _DESCRIPTION)
         attributes |= {cf: attributes[key] for cf, key in _CF_KEYS.items() if key in attributes}
         if "y" in self._geometry.sizes and attributes.get("GRIB_uvRelativeToGrid") == 1:
             attributes |= _ALONG_GRID.get(attributes.get("standard_name", ""), {})
@@ -202,9 +204,7 @@ def _fields(path: Path, offset: int) -> Iterator[Iterator[Any]]:
 
 def _get(handle: Any, key: str, kind: Callable[..., Any] | None = None) -> Any:
     value = eccodes.codes_get(handle, key, kind) if eccodes.codes_is_defined(handle, key) else None
-    return (
-        None if value in ("unknown", "undef", "~", eccodes.CODES_MISSING_LONG, eccodes.CODES_MISSING_DOUBLE) else value
-    )
+    return None if value in _UNSTATED else value
 
 
 def _described(handle: Any, keys: Sequence[str]) -> dict[str, Any]:

@@ -81,7 +81,10 @@ def in_user_order(info: MapInfo, values: np.ndarray) -> np.ndarray:
 def _is_own(record: Record, grid: Grid) -> bool:
     """Whether `grid` is the input's latitudes and longitudes."""
     if isinstance(grid, Reduced | Curvilinear):
-        return bool(record.native and record.native[0] == fingerprint(grid) and len(record.space) == len(grid.shape))
+        if record.native is None or len(record.space) != len(grid.shape):
+            return False
+        outlined = isinstance(grid, Curvilinear) and grid.outline is not None  # a small model's copy of its input's
+        return outlined or record.native[0] == fingerprint(grid)
     return "lat" in record.axes and same_pixels(_own_grid(record)[0], grid)
 
 

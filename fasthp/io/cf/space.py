@@ -68,6 +68,9 @@ class Places:
         bounds = {text(variable, key) for variable in variables for key in BOUNDS_KEYS}
         usable = [variable for variable in variables if variable.ndim and variable.name not in bounds]
         self._of_role = {role: {str(v.name): v for v in usable if _has_role(v, role)} for role in _UNITS}
+        if not any(self._of_role.values()) and _is_geographic(variables):  # as rioxarray leaves a raster
+            ys, xs = ({str(v.name): v for v in usable if v.name == axis} for axis in "yx")
+            self._of_role = {"latitude": ys, "longitude": xs}
         self._all = self._of_role["latitude"] | self._of_role["longitude"]
         self._sizes = {name: self._own_sizes(place) for name, place in self._all.items()}
 
@@ -81,6 +84,10 @@ class Places:
         mapping = self._mapping(variable)
         if mapping is not None and text(mapping, "grid_mapping_name") == _ROTATED:
             spaces = [space for space in spaces if not space.crossed]
+        if mapping is None and re.search("rot|pole", lost := text(variable, "grid_mapping"), re.I):
+            spaces = [s for s in spaces if not s.crossed or states(self._all[str(s.lat)], "latitude")]
+            if not spaces:
+                return _refused(variable, f"is on a rotated grid, but its `grid_mapping` variable {lost} gives no pole")
         if not spaces:
             return self._projected(variable, mapping)
         listed = text(variable, "coordinates").split() or [str(name) for name in self._dataset.coords]
@@ -199,6 +206,10 @@ def holds_means(variable: Array, space: Space) -> bool:
 
 def _refused(variable: Array, why: str) -> Space:
     return Space(sizes(variable), refusal=f"{variable.name} {why}")
+
+
+def _is_geographic(variables: Sequence[Array]) -> bool:
+    return {text(variable, "grid_mapping_name") for variable in variables} - {""} == {"latitude_longitude"}
 
 
 def _is_projected(coordinate: Array) -> bool:

@@ -30,6 +30,8 @@ def open_netcdf(path: Path, *, classic: bool) -> DatasetMap:
     with warnings.catch_warnings(action="ignore"):  # real files break the conventions in many harmless ways
         try:
             dataset = _netcdf_dataset(path, classic)
+        except InputError:
+            raise
         except Exception as error:  # the library has many types for a damaged file
             raise InputError("the NetCDF file is truncated or damaged: get it again") from error
     return DatasetMap(dataset, "NetCDF file")
@@ -48,6 +50,9 @@ def _netcdf_dataset(path: Path, classic: bool) -> xr.Dataset:
         mapped: Any = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
     with NETCDF4_PYTHON_LOCK:
         file = netCDF4.Dataset("in memory", memory=mapped)
+        if file.groups and not file.variables:
+            groups = ", ".join(file.groups)
+            raise InputError(f"the variables are in groups ({groups}): save one alone, or pass it as an xarray Dataset")
         file.set_auto_maskandscale(False)
         for variable in file.variables.values():
             if classic and all(variable.shape):

@@ -1,8 +1,7 @@
 """The encoding of the converter's Zarr arrays, and a direct reader for it.
 
-zarr-python runs every read through one event loop, which holds the GIL for longer than a chunk takes
-to decode, so more threads gain nothing. Here a chunk costs one read, one checksum and one
-Blosc call. The layout is that of Zarr's `sharding_indexed` codec: chunks, then an index of
+A chunk costs one read, one checksum and one Blosc call, which is less than through zarr-python or zarrs: see
+perf/zarr_readers.py. The layout is that of Zarr's `sharding_indexed` codec: chunks, then an index of
 little-endian (offset, size) pairs, each part followed by its CRC-32C.
 """
 
