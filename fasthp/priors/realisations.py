@@ -251,9 +251,8 @@ def noisy_spread(
     if errors:
         variances = torch.empty_like(noise)
         for chosen, dense in (known, True), (~known, False):
-            variances[chosen] = krige(
-                covariance, data, cells.sites[chosen.cpu().numpy()], amplitude, tick, dense=dense
-            )[1]
+            if len(targets := cells.sites[chosen.cpu().numpy()]):
+                variances[chosen] = krige(covariance, data, targets, amplitude, tick, dense=dense)[1]
         deviations = (sizes * variances.sqrt()).T
     return scatter, deviations
 
