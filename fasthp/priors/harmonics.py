@@ -21,7 +21,9 @@ BOUND = 2.0  # a measured spectrum is within this factor of what the filled map'
 ROUNDS, STEPS = 3, 3  # of the removal of leaked B; each round measures anew how much of it is left
 TAPER = 6  # steps of diffusion, by which a change fades towards a gap's rim
 FIRST_BAND, BAND_RATIO = 24, 1.3  # the multipoles over which E and B are compared
-LEAST_CONTRAST, MOST_CONTRAST = 2.5, 100.0  # between EE and BB. Dust has 2, which says nothing of its gaps
+SAMPLED = 7  # one cell in so many
+UNEVEN = 3.0  # mean over median of Q^2 + U^2, 1.44 if Gaussian: beyond it the spectra are a bright region's alone
+LEAST_CONTRAST, MOST_CONTRAST = 2.5, 100.0  # between EE and BB
 
 
 def covers_sphere(level: Levels) -> bool:
@@ -132,7 +134,10 @@ def without_leakage(level: Levels, filled: np.ndarray, gaps: np.ndarray, tick: T
 
     A local fill leaves the ambiguous modes to chance. The change d minimises |d|^2 + (EE / BB - 1) |B|^2, band by band.
     """
-    unit = float(np.abs(filled).max()) or 1.0
+    squares = np.square(np.delete(filled[:, ::SAMPLED], gaps[gaps % SAMPLED == 0] // SAMPLED, 1), dtype=float).sum(0)
+    if not (len(squares) and 0 < squares.mean() < UNEVEN * np.median(squares)):
+        return filled[:, gaps].astype(np.float64)
+    unit = math.sqrt(squares.mean())
     harmonics, filled = Harmonics(level, 2, band_limit(level)), (filled / unit).astype(np.float32, copy=False)
     areas = np.broadcast_to(harmonics.areas / harmonics.areas.max(), filled.shape)[:, gaps].ravel()
     shares, change = torch.from_numpy(areas), torch.zeros(len(areas))

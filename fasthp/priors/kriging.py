@@ -34,6 +34,10 @@ class Data(NamedTuple):
     values: Tensor  # [sites, components, maps] float64: several maps can share the work
     noise: Tensor  # [sites, components] float64: variances
 
+    def among(self, chosen: np.ndarray) -> "Data":
+        kept = torch.from_numpy(np.flatnonzero(chosen)).to(self.values.device)
+        return Data(self.sites[chosen], self.values[kept], self.noise[kept])
+
 
 class _Batch(NamedTuple):
     """Blocks, with targets and neighbours in the rows and columns of their matrices."""

@@ -15,7 +15,7 @@ from fasthp.priors import harmonics
 from fasthp.priors.covariance import Covariance, Spectrum
 from fasthp.priors.kriging import Amplitude, Data, descend, krige
 from fasthp.priors.noise import pooled
-from fasthp.priors.sites import Sites
+from fasthp.priors.sites import Nearest, Sites, order_of
 from fasthp.priors.smoothness import Smoother, Tick
 from fasthp.priors.spectrum import complete_spectrum, estimate_amplitude, estimate_spectrum, last_multipole
 from fasthp.sphere.levels import HealpixLevels, Levels
@@ -23,6 +23,7 @@ from fasthp.sphere.levels import HealpixLevels, Levels
 ALL_HEEDED = 1 << 20  # known cells; of more, only those near a gap, some patches and a sparse sample are heeded
 RIM, PATCHES, SPARSE = 8, 400, 1 / 128  # in steps between neighbours; a count; a share
 AMPLITUDES = 1 << 14  # places at which the local amplitude is measured, at most
+OCTAVES = (0, 2, 4)  # above the cells' spacing, at which it is measured
 LEAST_COVER = 0.3  # of the sphere, for its harmonics to tell the spectrum
 SKEWED, WILD = 0.5, 30.0  # the skewness of a field to take the logarithm of; the kurtosis of one with sources
 OVERSHOOT = 2.0  # of the largest value, in a field with sources
@@ -151,8 +152,7 @@ class Gaps:
         whole = partial(self._whole, read, variable)
         spectrum, simulated = self._spectrum(data, whole, variable, spin, given)
         covariance = Covariance.of(spectrum, self.spacing, usual.device)
-        amplitude = estimate_amplitude(covariance, data, AMPLITUDES, tick)
-        sizes = _sizes(amplitude, targets, usual)
+        sizes = self._local_sizes(covariance, data)
         draw = deviations = None
         if random is not None:
             mean, scatter = self._draw(covariance, data, spectrum if simulated else None, whole, random)
@@ -163,6 +163,26 @@ class Gaps:
             widths = sizes * _with_misses(variances, (estimate - mean[..., 0]) / sizes)
             deviations = _taken_back(variable, estimate, widths, targets)
         return Spread(gaps, draw, deviations, float(values.std()))
+
+    def _local_sizes(self, covariance: Covariance, data: Data) -> Tensor:
+        """Return the amplitude [gaps or 1, 1] around each gap cell, at the scale of its distance from the data.
+
+        Mountains make a map rough from cell to cell, and say little of how it differs across a wide gap.
+        """
+        targets, finest = self.gaps.sites, order_of(self.spacing)
+        amplitudes = [estimate_amplitude(covariance, data, AMPLITUDES, self.tick)]
+        if amplitudes[0] is None:
+            return data.noise.new_ones((1, 1))
+        for octaves in OCTAVES[1:]:
+            sparse = data.among(data.sites.ranks <= max(finest - octaves, 0))
+            amplitudes.append(estimate_amplitude(covariance, sparse, AMPLITUDES, self.tick))
+        depths = Nearest(data.sites.vectors, np.arange(len(data.sites)), 1).distances(targets.vectors)
+        depths, logs = np.log2(np.maximum(depths / self.spacing, 1)), np.zeros(len(targets))
+        for amplitude, hat in zip(amplitudes, np.eye(len(OCTAVES)), strict=True):
+            used = np.flatnonzero(shares := np.interp(depths, OCTAVES, hat))
+            if amplitude is not None and len(used):
+                logs[used] += shares[used] * np.log(amplitude(targets.vectors[used]))
+        return torch.from_numpy(np.exp(logs)).to(data.noise)[:, None]
 
     def _draw(
         self,

@@ -14,6 +14,7 @@ import torch
 from scipy.spatial import KDTree
 
 DEEPEST = 29  # the order of the keys
+ROUGHLY = 0.05  # the share by which a distance may be too long, which makes it far quicker to find
 OFF_POLE = 1e-3  # of the spacing: a pole's pixels keep their longitudes, and with them their axes
 
 
@@ -113,6 +114,10 @@ class Nearest:
         other = copy(self)
         other.count = min(count, self.count)
         return other
+
+    def distances(self, places: np.ndarray) -> np.ndarray:
+        """Return the chord from each place to the nearest."""
+        return self._tree.query(places, eps=ROUGHLY, workers=torch.get_num_threads())[0]
 
     def within(self, places: np.ndarray, distance: float) -> np.ndarray:
         """Return whether any lies so near to each place."""
