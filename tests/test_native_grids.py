@@ -198,8 +198,8 @@ def test_a_sky_is_rendered_on_a_native_grid(name):
 def test_a_rotated_file_comes_back_on_its_own_grid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rotated_dataset().to_netcdf("in.nc")
-    main("fit in.nc -o model --device cpu".split())
-    main("render model -o out.nc --device cpu".split())
+    main(["fit", "in.nc", "-o", "model", "--device", "cpu"])
+    main(["render", "model", "-o", "out.nc", "--device", "cpu"])
     with netCDF4.Dataset("in.nc") as given, netCDF4.Dataset("out.nc") as back:
         assert back["t"].dimensions == ("rlat", "rlon") and back["t"].grid_mapping == "pole"
         assert back["pole"].grid_north_pole_latitude == 39.25
