@@ -20,6 +20,7 @@ from matplotlib.patches import Ellipse
 from fasthp.io.files import atomic_output
 from fasthp.io.masks import pixels_under
 from fasthp.io.ordering import blocks_with_progress
+from fasthp.io.shading import colour_scale, shows_sky
 from fasthp.io.source import MapInfo, Source
 from fasthp.io.targets import bounding_window
 from fasthp.io.times import format_time
@@ -29,7 +30,6 @@ MISSING_GREY = "0.6"
 _PANEL_INCHES = (6.0, 4.1)
 _FILE_DPI, _SCREEN_DPI = 200, 100
 _MOST_PICTURE_WIDTH = 2400  # in dots, which bounds the memory however many panels there are
-_LIMIT_PERCENTILES = (1, 99)
 _STEPS_SHOWN = 4
 _MOST_PANELS = 36
 
@@ -79,11 +79,6 @@ def write_panels(panels: Sequence[tuple[str, Source]], path: str | Path) -> None
     drawn = [(title, source.info.columns[0].unit, sheet.sample(source, [0], False)[0]) for title, source in panels]
     with atomic_output(path) as temporary:
         _save(sheet.draw(drawn, Figure), temporary)
-
-
-def shows_sky(info: MapInfo) -> bool:
-    """Whether a map is of the sky, going by where it came from."""
-    return bool(info.cards) or (isinstance(info.grid, Healpix) and not info.dataset)
 
 
 class _Mollweide:
@@ -167,22 +162,3 @@ class _Sheet:
         bar = axes.figure.colorbar(shown, ax=axes, location="bottom", shrink=0.7, aspect=30, pad=0.03, extend="both")
         bar.set_label(unit, parse_math=False)
         bar.ax.ticklabel_format(axis="x", scilimits=(-2, 4))
-
-
-def colour_scale(values: np.ndarray) -> tuple[str, float, float]:
-    """Return a colour map and its limits. A field that swings evenly about zero reads best on one centred there."""
-    low, high = _colour_limits(values)
-    centred = low < 0 < high and max(-low, high) < 2 * min(-low, high)
-    return ("RdBu_r", min(low, -high), max(-low, high)) if centred else ("viridis", low, high)
-
-
-def _colour_limits(values: np.ndarray) -> tuple[float, float]:
-    """Return limits that a few bright sources do not stretch."""
-    known = values[~np.isnan(values)]
-    if not known.size:
-        return 0.0, 1.0
-    low, high = np.percentile(known, _LIMIT_PERCENTILES)
-    if low == high:  # nearly all of the map is one value, so the rest is what there is to see
-        low, high = known.min(), known.max()
-    margin = 0 if low < high else abs(low) / 10 or 1
-    return float(low - margin), float(high + margin)

@@ -60,9 +60,10 @@ class Healpix:
         return is_power_of_two(self.nside)
 
     def centres(self, pixels: np.ndarray) -> Angles:
-        import healpy
+        from ducc0.healpix import Healpix_Base  # healpy is slow to import
 
-        return healpy.pix2ang(self.nside, pixels, nest=self.stored_nest)
+        angles = Healpix_Base(self.nside, "NEST" if self.stored_nest else "RING").pix2ang(np.asarray(pixels, np.int64))
+        return angles[..., 0], angles[..., 1]
 
     def areas(self, pixels: np.ndarray) -> np.ndarray:
         """Return the pixels' areas, relative to their mean over the grid."""
