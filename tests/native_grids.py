@@ -78,3 +78,10 @@ def degrees(grid):
 def held(grid, **columns):
     info = MapInfo(grid, tuple(Column(name, dtype=values.dtype.name) for name, values in columns.items()))
     return HeldMap(info, np.stack([values.ravel() for values in columns.values()]))
+
+
+def labelled(grid):
+    """The smooth field, with the latitudes and longitudes that a file would give."""
+    lat, lon = (angle.reshape(grid.shape) for angle in degrees(grid))
+    dims = ("y", "x")[-lat.ndim :]
+    return xr.DataArray(smooth(lat, lon).astype("f4"), {"lat": (dims, lat), "lon": (dims, lon)}, dims, "t")

@@ -29,6 +29,7 @@ from tests.native_grids import (
     tripolar,
     unrotated,
 )
+from tests.test_docs import run_examples
 
 GRIDS = {
     "octahedral": octahedral(16),
@@ -213,6 +214,11 @@ def test_a_picture_shows_each_value_in_its_place(name):
     dots, (west, east, south, north) = image.get_array()[::10, ::10], image.get_extent()
     lon, lat = np.meshgrid(np.linspace(west, east, dots.shape[1], False), np.linspace(north, south, len(dots), False))
     assert np.abs(dots - smooth(lat, lon)).mean() < 0.1 and dots.mask.any() == (name == "rotated")
+
+
+def test_the_manuals_example(pytestconfig):
+    names = run_examples(pytestconfig.rootpath / "docs/native-grids.md")
+    assert names["berlin"] == pytest.approx(279, abs=1e-3) and np.isnan(names["sydney"])
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -26,7 +26,7 @@ def test_a_stored_file_gives_back_its_map(name):
 
 KINDS = {
     2: ["series", "upsampled", "fourier", "hashgrid", "harmonics", "positional", "siren", "wire", "timed"],
-    3: ["decoder", "series", "int4"],
+    3: ["decoder", "series", "int4", "reduced", "curvilinear", "outline"],
 }
 
 
@@ -34,5 +34,5 @@ KINDS = {
 def test_a_stored_model_gives_the_values_that_it_gave_when_it_was_written(version, kind):
     field = load_field(STORED / f"model_v{version}_{kind}.safetensors", "cpu")
     when = {"time": 2.5} if field.info.times else {}
-    expected = json.loads((STORED / f"values_v{version}.json").read_text())[kind]
+    expected = np.array(json.loads((STORED / f"values_v{version}.json").read_text())[kind], float)
     np.testing.assert_allclose(field.sample(lon=[3, 100, -77], lat=[88, -20, 41], **when), expected, atol=2e-4)
