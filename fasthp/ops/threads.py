@@ -9,12 +9,16 @@ import os
 import resource
 import threading
 import time
+from collections.abc import Callable
 
 import torch
 
 SECONDS_BETWEEN_LOOKS = 0.05
 SECONDS_OF_SLEEPING = 1.0  # after the cores were last seen to be contended
 USUAL_PREEMPTIONS, USUAL_PREEMPTIONS_A_THREAD = 40, 5  # a second; a thread that shares its core has hundreds
+FEWEST_PREEMPTIONS = 2
+STARVED = 0.8  # cores, for the whole process
+SLICE = 0.003  # seconds: about how long a thread that is woken then waits for a core
 SOFT_PAUSE = 1
 _USERS_CHOICE = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
 
@@ -53,22 +57,29 @@ class _Watch:
     def __init__(self) -> None:
         self._looking = threading.Lock()
         self._sleepers: _Sleepers | None = None
-        self._time, self._preemptions = time.monotonic(), _preemptions()
+        self._time, self._usage = time.monotonic(), _usage()
+        self.starved = False
 
     def look(self) -> None:
         if time.monotonic() - self._time < SECONDS_BETWEEN_LOOKS:
             return
         with self._looking:
-            then, before = self._time, self._preemptions
-            self._time, self._preemptions, threads = time.monotonic(), _preemptions(), torch.get_num_threads()
-            usual = (USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads) * (self._time - then)
-            missing = _openmp.omp_get_num_procs() + 1 - threads
-            if self._preemptions - before <= usual or threads == 1 or missing <= 0:
-                return
-            if self._sleepers is None or not self._sleepers.is_alive():
-                self._sleepers = _Sleepers(missing)
-                self._sleepers.start()
+            then, before, threads = self._time, self._usage, torch.get_num_threads()
+            self._time, self._usage = time.monotonic(), _usage()
+            seconds, preemptions = (now - old for now, old in zip(self._usage, before, strict=True))
+            usual = USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads
+            # By the time that it ran, or a process that seldom has a core would seldom lose one.
+            contended = threads > 1 and preemptions > max(usual * seconds / threads, FEWEST_PREEMPTIONS)
+            self.starved = contended and seconds < STARVED * (self._time - then)
+            if contended:
+                self._keep_sleepers(_openmp.omp_get_num_procs() + 1 - threads)
+
+    def _keep_sleepers(self, count: int) -> None:
+        if self._sleepers is not None and self._sleepers.is_alive():
             self._sleepers.needed = True
+        elif count > 0:
+            self._sleepers = _Sleepers(count)
+            self._sleepers.start()
 
     def rest(self) -> None:
         with self._looking:
@@ -76,8 +87,9 @@ class _Watch:
                 self._sleepers.dismiss()
 
 
-def _preemptions() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+def _usage() -> tuple[float, int]:
+    """Return the seconds that this process has run, and how often one of its threads was taken off a core."""
+    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _end_team() -> None:
@@ -91,6 +103,23 @@ def share_cores() -> None:
         _watch.look()
 
 
+def with_team(kernel: object, tasks: int, launch: Callable[[int], int]) -> int:
+    """Return `launch(threads)`, with all threads or one: a team of another size would end the rest.
+
+    A starved process does a short job sooner than its other threads get a core.
+    """
+    share_cores()
+    threads = torch.get_num_threads() if tasks > 1 else 1
+    if threads == 1 or not _watch.starved:
+        return launch(threads)
+    if _seconds_a_task.get(kernel, 0) * tasks < SLICE:
+        threads = 1
+    start = time.process_time()
+    status = launch(threads)
+    _seconds_a_task[kernel] = (time.process_time() - start) / tasks
+    return status
+
+
 def _before_fork() -> None:
     _watch.rest()
     _end_team()
@@ -102,4 +131,5 @@ def _in_child() -> None:
 
 
 _watch = _Watch()
+_seconds_a_task: dict[object, float] = {}  # of each kernel, when it last ran in a starved process
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)

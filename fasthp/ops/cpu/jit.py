@@ -18,7 +18,7 @@ from torch import Tensor
 
 from fasthp.compiling import cached_jit, digest_of
 from fasthp.kernels import operands
-from fasthp.ops.threads import START_TEAM, share_cores
+from fasthp.ops.threads import START_TEAM, with_team
 
 _DIGEST = digest_of([*Path(__file__).parent.glob("*.py"), Path(operands.__file__)])
 _FUSED = {"contract"}  # only: the kernels test for NaN, which full fast-math would assume away
@@ -35,12 +35,12 @@ _WORD, _INT = ir.IntType(64), ir.IntType(32)
 threads = torch.get_num_threads  # so `torch.set_num_threads` and OMP_NUM_THREADS govern the whole fit
 
 
-def run(kernel: Callable[..., bool], tasks: int, *arguments: Any) -> None:
+def run(kernel: Callable[..., int], tasks: int, *arguments: Any) -> None:
     """Call a parallel kernel on `range(tasks)`, passing tensors as arrays that share their memory."""
-    share_cores()
     arrays = [argument.numpy(force=True) if isinstance(argument, Tensor) else argument for argument in arguments]
-    count = threads()  # all or one: a smaller team would end the other threads
-    if kernel(START_TEAM, count if tasks > 1 else 1, tasks, tasks // (count * _TURNS) or 1, *arrays):
+    if with_team(
+        kernel, tasks, lambda count: kernel(START_TEAM, count, tasks, tasks // (count * _TURNS) or 1, *arrays)
+    ):
         raise MemoryError("a CPU kernel found no memory")
 
 
