@@ -146,7 +146,7 @@ class Decoder(TableModel):
                 theta + NUDGE, (phi + NUDGE).where((theta - math.pi / 2).abs() < math.pi / 2 - NUDGE, NUDGE)
             )
         with running_on(self.device), torch.autocast(self.device.type, enabled=False):
-            if isinstance(samples, Directions) and wants_gradient(samples):
+            if isinstance(samples, Directions) and wants_gradient(samples, self.table, self.weights):
                 return self._predict_differentiably(samples)
             inputs, sums, scales, _ = self.corners(samples)
             return sums.addcmul_(scales, self.backend.forward(self.network, self.weights, inputs, None).view_as(sums))

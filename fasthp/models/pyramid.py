@@ -158,7 +158,7 @@ class PyramidModel(TableModel):
     def predict(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
         samples = self.pyramid.samples(points)
         with running_on(self.device), torch.autocast(self.device.type, enabled=False):
-            if isinstance(samples, Directions) and wants_gradient(samples):
+            if isinstance(samples, Directions) and wants_gradient(samples, self.table, self.weights):
                 outputs = self._predict_differentiably(samples, time)
             else:
                 outputs = self.backend.forward(self.network, self.weights, *self.encode(samples, time))

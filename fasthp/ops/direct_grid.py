@@ -25,7 +25,7 @@ class DirectGrid:
     def __call__(self, points: Points) -> Tensor:
         """Return [outputs, n]."""
         samples = self.pyramid.samples(points)
-        if isinstance(samples, Directions) and wants_gradient(samples):
+        if isinstance(samples, Directions) and wants_gradient(samples, self.table):
             from fasthp.ops.autograd import interpolate
 
             return interpolate(self.table, self.pyramid.stencils, *samples).unflatten(0, (-1, self.outputs)).sum(0)

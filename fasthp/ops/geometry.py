@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fasthp.errors import InputError
 from fasthp.kernels.operands import FRACTION_BITS, LONGITUDE_BITS, Directions, RingPixels, Samples, Stencils
@@ -54,6 +55,7 @@ def _as_float64(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
 def check_colatitude(theta: Tensor) -> None:
     if theta.is_cuda and torch.cuda.is_current_stream_capturing():
         return  # a CUDA graph cannot wait for the answer; the kernels clamp
+    theta = torch.func.debug_unwrap(theta)  # under vmap, the whole batch
     if ((theta < -TOLERANCE) | (theta > math.pi + TOLERANCE)).any():
         raise InputError("a coordinate lies beyond a pole: theta runs from 0 to pi, and latitude from -90 to 90")
 
@@ -125,8 +127,18 @@ def directions(points: Points) -> Directions:
     )
 
 
-def wants_gradient(points: Points) -> bool:
-    return isinstance(points, Directions) and torch.is_grad_enabled() and any(angle.requires_grad for angle in points)
+def last_not_above(ascending: Tensor, values: Tensor) -> Tensor:
+    values = values.detach().clone(memory_format=torch.contiguous_format)  # under vmap, `contiguous` does nothing
+    return torch.searchsorted(ascending, values, right=True) - 1
+
+
+def transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. Neither can see into a kernel."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def wants_gradient(points: Directions, *parameters: Tensor) -> bool:
+    return transforming() or (torch.is_grad_enabled() and any(one.requires_grad for one in (*points, *parameters)))
 
 
 def select(points: Points, chosen: Tensor) -> Directions:

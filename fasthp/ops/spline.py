@@ -28,7 +28,7 @@ from fasthp.kernels.operands import (
     SplineRings,
 )
 from fasthp.ops.backend import backend_for, large_zeros, running_on
-from fasthp.ops.geometry import Bands, Points, Pyramid, pyramid_of, wants_gradient
+from fasthp.ops.geometry import Bands, Points, Pyramid, last_not_above, pyramid_of, wants_gradient
 from fasthp.sphere.chart import chart_of
 from fasthp.sphere.grids import Rings
 from fasthp.sphere.levels import Levels, one_level_of
@@ -82,7 +82,7 @@ class Spline(Bands):
     def in_torch(self, samples: Directions) -> Tensor:
         """As `at`, in float64 operations that autograd can follow to any order."""
         entries, edges = self.geometry
-        band = (torch.searchsorted(edges, samples.theta.detach(), right=True) - 1).clamp(0, len(edges) - 2)
+        band = last_not_above(edges, samples.theta).clamp(0, len(edges) - 2)
         position = ((samples.theta - edges[band]) / edges.diff()[band]).clamp(0, 1)
         steps = torch.arange(4, device=self.device)[:, None]
         offset, count, stored, phase = entries[band + steps].long().permute(2, 0, 1)[:, :, None]  # [rings, 1, n]
@@ -91,7 +91,7 @@ class Spline(Bands):
         cell = (west.long() - 1 + steps) % count
         cells = self.table[:, offset + torch.minimum(cell, stored - 1) * (2 * cell < stored + count)].double()
         fraction, south = (along - west)[:, 0], _eased(position)
-        cubic = _cubic_weights(position)[:, None] * _cubic_weights(fraction).transpose(0, 1)
+        cubic = cubic_weights(position)[:, None] * cubic_weights(fraction).transpose(0, 1)
         east = _eased(fraction[1:3])
         weights = torch.stack([1 - south, south])[:, None] * torch.stack([1 - east, east], 1)
         _, pixels, blurs, margins = cells[:, 1:3, 1:3].unbind(-1)
@@ -171,7 +171,7 @@ def _multiples(roughness: Tensor) -> Tensor:
     return torch.stack(columns, 1)
 
 
-def _cubic_weights(t: Tensor) -> Tensor:
+def cubic_weights(t: Tensor) -> Tensor:
     u = 1 - t
     return torch.stack([u**3 / 6, 2 / 3 - t**2 * (1 - t / 2), 2 / 3 - u**2 * (1 - u / 2), t**3 / 6])
 
