@@ -12,7 +12,7 @@ from fasthp import EquirectGrid, HealpixGrid, InputError
 from fasthp.ops.geometry import pyramid_of
 from tests.models.test_grid_modules import angles
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")  # in torch's forward mode
+pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit.script|non-contiguous)")  # within torch
 each_grid = pytest.mark.parametrize(("kind", "size"), [(HealpixGrid, 4), (EquirectGrid, 20)])
 each_basis = pytest.mark.parametrize("smooth", [False, True])
 
