@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,11 @@ ROUNDS = 5
 def through_zarr(folder: Path, pipeline: str) -> Fill:
     with zarr.config.set({"codec_pipeline.path": pipeline}):
         array = zarr.open_array(folder, mode="r")
-    return lambda start, out: array.get_basic_selection(slice(start, start + len(out)), out=NDBuffer(out))
+
+    def fill(start: int, out: Any) -> None:
+        array.get_basic_selection(slice(start, start + len(out)), out=NDBuffer(out))
+
+    return fill
 
 
 def read_all(fill: Fill, out: np.ndarray, length: int, pool: ThreadPoolExecutor) -> None:

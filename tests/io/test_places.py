@@ -189,15 +189,16 @@ def test_a_grid_that_cannot_be_placed_is_refused_by_name(dataset, message):
         open_data(dataset)
 
 
-@pytest.mark.parametrize("step", [1, -1])
-def test_winds_along_a_projection_point_east_and_north(step):
+@pytest.mark.parametrize(("step", "wrf"), [(1, False), (-1, False), (1, True)])
+def test_winds_along_a_projection_point_east_and_north(step, wrf):
     dataset = stereographic("m", 1).isel(x=slice(7, None))
     east = 1j * np.exp(1j * np.angle(X[7:] + 1j * Y[:, None]))  # on the plane
-    for name, values in ("x", east.real), ("y", east.imag):
-        dataset[f"{name}_wind"] = dataset.t.copy(data=values).assign_attrs(standard_name=f"{name}_wind")
-    source = open_data(dataset.isel(x=slice(None, None, step)), field=["x_wind", "y_wind"])
+    for name, axis, values in ("U10", "x", east.real), ("V10", "y", east.imag):
+        stated = {"MemoryOrder": "XY "} if wrf else {"standard_name": f"{axis}_wind"}
+        dataset[name] = dataset.t.copy(data=values).assign_attrs(stated)
+    source = open_data(dataset.isel(x=slice(None, None, step)), field=["U10", "V10"])
     assert_allclose(read_whole(source).T, [[1, 0]] * east.size, atol=1e-3)
-    assert to_dataset(source).y_wind.standard_name == "northward_wind"
+    assert to_dataset(source).V10.standard_name == "northward_wind"
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,8 @@ class DatasetMap(StoredMap):
     ) -> tuple[Grid, Arrangement, np.ndarray | None]:
         """Return the grid, how values come into its order, and the pixels of a HEALPix map that lists them."""
         if space.lat is None:
-            located = [cells.locate(*space.sizes, choices) for cells in dict.fromkeys(map(self._cells_of, chosen))]
+            (dim,) = space.sizes
+            located = [cells.locate(dim, choices) for cells in dict.fromkeys(map(self._cells_of, chosen))]
             if len({grid for grid, _ in located}) > 1:
                 raise InputError("the variables differ in their HEALPix grids: choose those of one with --field")
             return located[0][0], how, located[0][1]

@@ -69,7 +69,9 @@ class _Geometry:
 
 def find_maps(path: Path) -> list[StoredMap]:
     """Return one map for each grid."""
-    path, rows, sections = path.absolute(), [], dict[str, _Geometry]()
+    path = path.absolute()
+    rows: list[dict[str, Any]] = []
+    sections: dict[str, _Geometry] = {}
     with _fields(path, 0) as fields:
         for handle in fields:
             row = _header(handle)
@@ -162,7 +164,7 @@ class GribMap(StoredMap):
         wanted, shape = np.asarray(numbers[key[: numbers.ndim]]), tuple(self._geometry.sizes.values())
         values = np.full((*wanted.shape, *shape), np.nan, np.float32)
         for place in filter(lambda place: wanted[place] >= 0, np.ndindex(wanted.shape)):
-            message = messages[wanted[place]]
+            message = messages[int(wanted[place])]
             with self._field(message) as handle:
                 eccodes.codes_set(handle, "missingValue", _MISSING)
                 stored = eccodes.codes_get_values(handle)

@@ -255,7 +255,7 @@ def _with_times(record: Record, times: Times | None) -> tuple[Record, tuple[int,
     values, units = own.values.astype(np.float64).ravel().tolist(), str(own.attributes.get("units", "")).strip()
     if units != times.units:
         stated = stated_times(values, units, str(own.attributes.get("calendar", "")))
-        values, units = stated.values, stated.units
+        values, units = list(stated.values), stated.units
     place_of = {value: place for place, value in enumerate(values)}
     if units != times.units or not place_of.keys() >= set(times.values):
         return _with_new_times(record, times), tuple(range(len(times.values)))

@@ -128,7 +128,8 @@ class Places:
             timed = len(own) > 1 and is_axis(self._dataset, dim, "T")
             if timed and len(own) == 2 and size > 1:  # stations, or else a swath
                 check_points(place.size // size)
-                timed = np.array_equal(*(floats(place, {dim: slice(n, n + 1)}) for n in (0, 1)), equal_nan=True)
+                first, second = (floats(place, {dim: slice(n, n + 1)}) for n in (0, 1))
+                timed = np.array_equal(first, second, equal_nan=True)
             if timed or (size == 1 and len(own) > 2):
                 del own[dim]
         return own
@@ -151,8 +152,8 @@ class Places:
         if one.sizes != other.sizes or one.size > MAX_NODES:
             return False
         first = dict.fromkeys(set(map(str, self._dataset.dims)) - one.sizes.keys(), slice(0, 1))
-        pairs = (one.lat, other.lat), (one.lon, other.lon)
-        return all(np.allclose(*(self._degrees(name, one, first) for name in pair), equal_nan=True) for pair in pairs)
+        ours, theirs = ([self._degrees(name, one, first) for name in (s.lat, s.lon)] for s in (one, other))
+        return all(np.allclose(a, b, equal_nan=True) for a, b in zip(ours, theirs, strict=True))
 
     def _degrees(self, name: str | None, space: Space, picks: Picks) -> np.ndarray:
         """Return a latitude or longitude, with all the dimensions of `space`."""

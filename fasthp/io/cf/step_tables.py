@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,8 @@ class StepReader:
         """Return the pixels [columns, stop - start] of a step."""
         order, kept = self._how.order, self._how.kept
         if kept is not None and whole is not None:
-            values = whole[:, *np.unravel_index(kept[start:stop], whole.shape[1:])]
+            places: tuple[Any, ...] = np.unravel_index(kept[start:stop], whole.shape[1:])
+            values = whole[:, *places]
         else:
             first, end = start // self._width, -(-stop // self._width)
             rows = (self._height - end, self._height - first) if order and order[0].step == -1 else (first, end)

@@ -55,7 +55,7 @@ def x_bearings(grid: Curvilinear) -> np.ndarray:
     """Return the direction in which each pixel's row runs, as the angle from east towards north."""
     theta, phi = (angle.reshape(grid.shape) for angle in grid.centres(np.arange(grid.size)))
     points = np.stack([np.sin(theta) * np.cos(phi), np.sin(theta) * np.sin(phi), np.cos(theta)])
-    x, y, z = np.gradient(points, axis=2, edge_order=min(grid.shape[1] - 1, 2))
+    x, y, z = np.gradient(points, axis=2, edge_order=2 if grid.shape[1] > 2 else 1)
     east = y * np.cos(phi) - x * np.sin(phi)
     north = z * np.sin(theta) - np.cos(theta) * (x * np.cos(phi) + y * np.sin(phi))
     return np.arctan2(north, east).ravel()

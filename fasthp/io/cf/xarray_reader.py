@@ -75,7 +75,7 @@ def _netcdf_dataset(path: Path, classic: bool) -> xr.Dataset:
     return stored_dataset(variables, dataset.attrs)
 
 
-def _default_fill(variable: Any) -> dict[str, int]:
+def _default_fill(variable: Any) -> dict[str, Any]:
     """Return the integer that netCDF4 takes for missing where none is declared. Bytes have none."""
     import netCDF4
 
