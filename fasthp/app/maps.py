@@ -91,6 +91,8 @@ class Opened:
         with naming(self.name):
             maps = find_stored_maps(self.path)
             options = _field_options(maps)
+        if choice.field not in range(len(options)):
+            raise InputError(f"{self.name} has changed, and no longer has this field: open it again")
         _, stored, fields = options[choice.field]
         if choice.mask is not None and choice.mask not in stored.names():
             raise InputError(f"{self.name} has no column {choice.mask}")

@@ -131,11 +131,13 @@ def _comparison(runs: list[Run], shown: Run | None) -> charts.Chart | None:
             traces.append(trace)
     if not traces:
         return None
-    sizes = _log_axis([run.size for run in runs]) | {"exponentformat": "SI", "tickformat": "~s", "ticksuffix": "B"}
+    sizes = _log_axis([run.size for run in runs]) | {"tickformat": "~s", "ticksuffix": "B"}
     errors = _log_axis([run.rmse for run in runs]) | {"tickformat": ".3~g"}
     return charts.chart(traces, charts.axis("size of the file") | sizes, errors, hovermode="closest")
 
 
 def _log_axis(values: list[Any]) -> dict[str, Any]:
     low, high = math.log10(min(values)) - 0.35, math.log10(max(values)) + 0.35
-    return {"type": "log", "range": [low, high], "dtick": "D2" if high - low < 2.5 else math.ceil((high - low) / 7)}
+    factors = (1, 2, 5) if high - low < 2.5 else (1,)
+    powers = range(math.floor(low), math.ceil(high), math.ceil((high - low) / 7))
+    return {"type": "log", "range": [low, high], "tickvals": [f * 10.0**power for power in powers for f in factors]}

@@ -45,6 +45,8 @@ def format_number(value: float | None) -> str:
 
 def plain(value: Any) -> Any:
     """Return lists for arrays, None for what is not finite, and text that UTF-8 can hold."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fi":
+        return np.where(np.isfinite(value), value.astype(object), np.array(None)).tolist()
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, dict):

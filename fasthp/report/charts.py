@@ -42,7 +42,7 @@ def by_time(figures: dict[str, Any], dated: bool) -> Chart:
 def by_axis(figures: dict[str, Any]) -> Chart:
     values = figures["values"]
     if isinstance(values[0], str):
-        return _error_lines(range(1, len(values) + 1), figures, axis("in the file's order"))
+        return _error_lines(np.arange(len(values)) + 1, figures, axis("in the file's order"))
     return _error_lines(values, figures, {"type": "log" if figures["spacing"] in ("log", "power") else "linear"})
 
 
@@ -76,7 +76,7 @@ def training_curve(errors: list[float], passes: float) -> Chart:
 
 
 def axis(title: str) -> dict[str, Any]:
-    return {"title": {"text": title, "standoff": 8}}
+    return {"title": {"text": title, "standoff": 8, "font": {"size": 12}}}
 
 
 def scale_for(values: Any) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def scale_for(values: Any) -> dict[str, Any]:
 
 def line(x: Any, y: Any, name: str, colour: str, width: float = 1.5) -> Chart:
     style = {"line": {"color": colour, "width": width}, "marker": {"size": 5}, "hovertemplate": "%{y:.4g}"}
-    return {"x": list(x), "y": list(y), "name": name, "mode": "lines+markers" if len(x) <= _FEW else "lines"} | style
+    return {"x": x, "y": y, "name": name, "mode": "lines+markers" if len(x) <= _FEW else "lines"} | style
 
 
 def chart(traces: Sequence[Chart], x_axis: Mapping[str, Any], y_axis: Mapping[str, Any], **more: Any) -> Chart:
@@ -96,7 +96,7 @@ def chart(traces: Sequence[Chart], x_axis: Mapping[str, Any], y_axis: Mapping[st
         "xaxis": {**_AXIS, **x_axis},
         "yaxis": {**_AXIS, **y_axis},
         "margin": {"l": 50, "r": 12, "t": 28, "b": 42},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "xref": "container"},
         "showlegend": True,
         "hovermode": "x",
     }

@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -155,7 +156,18 @@ def compare(pair: Pairing, shown_step: int, window: Extent, files: ExitStack, *,
     tallies = [Tally(info.steps, len(info.columns)) for _ in info.columns]
     shown_tiles = pair.truth.at(shown_step).tiles
     kept = {column: KeptStep(info.grid, shown_tiles, dtype, files) for column in drawn_columns(info)}
-    with Progress("comparing", info.steps * len(pair.truth.tiles) * TILE, shown=progress) as bar:
+
+    def count(step: int, truths: np.ndarray, results: np.ndarray, places: Sequence[np.ndarray]) -> None:
+        areas, bands, regions = places
+        for column, tally in enumerate(tallies):
+            tally.add(step, truths[column], results[column], areas, bands)
+            tally.regions.add(truths[column], results[column], areas, regions)
+            if step == shown_step and column in kept:
+                kept[column].append(truths[column], results[column])
+
+    bar = Progress("comparing", info.steps * len(pair.truth.tiles) * TILE, shown=progress)
+    with bar, ThreadPoolExecutor(1) as counter:  # one block is counted while the next is read
+        counting = counter.submit(lambda: None)
         for step, truth in enumerate(pair.truth.steps()):
             result = TileReader(pair.result, step)
             for start, stop in truth.blocks():
@@ -164,14 +176,12 @@ def compare(pair: Pairing, shown_step: int, window: Extent, files: ExitStack, *,
                 results = result.read(tiles)[list(pair.columns)]
                 pixels = tile_pixels(tiles).clip(max=info.npix - 1)
                 theta, phi = info.grid.centres(pixels)
-                areas, bands, regions = info.grid.areas(pixels), window.bands(theta, BANDS), regions_at(theta, phi)
-                for column, tally in enumerate(tallies):
-                    tally.add(step, truths[column], results[column], areas, bands)
-                    tally.regions.add(truths[column], results[column], areas, regions)
-                    if step == shown_step and column in kept:
-                        kept[column].append(truths[column], results[column])
+                places = info.grid.areas(pixels), window.bands(theta, BANDS), regions_at(theta, phi)
+                counting.result()
+                counting = counter.submit(count, step, truths, results, places)
                 bar.advance(len(pixels))
             seconds += result.seconds
+        counting.result()
     return Comparison(tallies, kept, seconds)
 
 

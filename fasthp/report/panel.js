@@ -104,7 +104,7 @@ class Panel {
     if (!this.values) return;
     const { columns, rows } = this.dots, { low, high, unit } = this.scale;
     const value = this.values[Math.floor(shares[1] * rows) * columns + Math.floor(shares[0] * columns)];
-    const digits = Math.max(digitsFor(value, (high - low) / 100), 3);
+    const digits = Math.max(digitsFor(value, (high - low) / 1000), 3);
     this.value.textContent = Number.isFinite(value) ? `${formatNumber(value, digits)} ${unit}` : "missing";
   }
 

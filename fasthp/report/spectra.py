@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ducc0
 import healpy
 import numpy as np
+import torch
 
 from fasthp.evaluation.baselines import cubic
 from fasthp.evaluation.metrics import Errors
@@ -37,11 +39,11 @@ def spectra(step: KeptStep, errors: Errors) -> dict[str, Any] | None:
 
     def transform(which: int, mean: float) -> tuple[np.ndarray, float]:
         rings, known = _rings(step, which, mean, errors.std, nside)
-        return healpy.map2alm(rings, lmax, iter=0), float(known.mean())
+        return _analyse(rings[None], known, lmax)[0], np.count_nonzero(known) / len(known)
 
     # The error is transformed in the result's place: it may be too small to survive a difference of transforms.
     truth, share = transform(0, errors.mean)
-    error = transform(1, errors.bias)[0] if errors.rmse else np.zeros_like(truth)
+    error = transform(1, errors.bias)[0] if errors.rmse else None
     return _powers(truth, error, share, errors.std) if share else None
 
 
@@ -52,21 +54,35 @@ def polarised_spectra(steps: Sequence[KeptStep], errors: Sequence[Errors], *, ia
         return None
     nside, lmax = _resolution(steps[0].grid)
 
-    def transform(which: int) -> tuple[Sequence[np.ndarray], float]:
+    def transform(which: int) -> tuple[np.ndarray, float]:
         (q, has_q), (u, has_u) = (_rings(step, which, 0.0, scale, nside) for step in steps)
         known = has_q & has_u
-        q *= known
-        u *= known
-        return healpy.map2alm_spin([q, np.negative(u, out=u) if iau else u], 2, lmax), float(known.mean())
+        maps = np.stack([q, np.negative(u, out=u) if iau else u])
+        maps *= known
+        return _analyse(maps, known, lmax), np.count_nonzero(known) / len(known)
 
-    (truths, share), (wrongs, _) = transform(0), transform(1)
+    truths, share = transform(0)
+    wrongs = transform(1)[0] if any(each.rmse for each in errors) else (None, None)
     modes = zip(("EE", "BB"), truths, wrongs, strict=True)
     return {name: _powers(truth, error, share, scale) for name, truth, error in modes} if share else None
 
 
-def _powers(truth: np.ndarray, error: np.ndarray, share: float, scale: float) -> dict[str, Any]:
+def _analyse(maps: np.ndarray, known: np.ndarray, lmax: int) -> np.ndarray:
+    """Return the a_lm of one RING map, or E and B of two. Rings that are wholly unknown take no time."""
+    rings = ducc0.healpix.Healpix_Base(healpy.npix2nside(len(known)), "RING").sht_info()
+    used = np.logical_or.reduceat(known, rings["ringstart"].astype(np.int64))
+    used[0] |= not used.any()
+    rings = {name: values[used] for name, values in rings.items()}
+    areas, spin = np.full(used.sum(), 4 * math.pi / len(known)), 2 * (len(maps) - 1)
+    return ducc0.sht.adjoint_synthesis(
+        map=maps, **rings, ringfactor=areas, lmax=lmax, spin=spin, nthreads=torch.get_num_threads()
+    )
+
+
+def _powers(truth: np.ndarray, error: np.ndarray | None, share: float, scale: float) -> dict[str, Any]:
     """From the coefficients, in units of `scale`, of maps that are known on this `share` of the sphere."""
-    original, wrong, cross = healpy.alm2cl(truth), healpy.alm2cl(error), healpy.alm2cl(truth, error)
+    original = healpy.alm2cl(truth)
+    wrong, cross = np.zeros((2, len(original))) if error is None else (healpy.alm2cl(error, b) for b in (None, truth))
     excess = 2 * cross + wrong
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = 1 + np.where(np.abs(excess) < _ROUNDING, 0, excess / original)
@@ -120,9 +136,16 @@ def _rings(step: KeptStep, which: int, mean: float, scale: float, nside: int) ->
         known = ~np.isnan(rings)
         rings[~known] = 0
         return rings, known
-    rings, counts = np.zeros(12 * nside**2), np.zeros(12 * nside**2, np.uint16)
+    rings = np.zeros(12 * nside**2)
+    if isinstance(grid, Healpix) and grid.nside == nside:
+        known, nested = np.zeros(grid.size, bool), grid.stored_nest and ducc0.healpix.Healpix_Base(nside, "NEST")
+        for pixels, values in pieces:
+            places = nested.nest2ring(pixels) if nested else pixels
+            rings[places], known[places] = values, True
+        return rings, known
+    counts = np.zeros(len(rings), np.uint16)
     for pixels, values in pieces:
-        places = _ring_pixels(grid, pixels, nside)
+        places = healpy.ang2pix(nside, *grid.centres(pixels))
         np.add.at(rings, places, values)
         np.add.at(counts, places, np.uint16(1))
     known = counts > 0
@@ -139,9 +162,3 @@ def _lengthened(ring: np.ndarray, count: int) -> np.ndarray:
 
 def _ring_map(stored: np.ndarray, nside: int) -> np.ndarray:
     return healpy.reorder(stored, n2r=True) if Healpix(nside).stored_nest else stored
-
-
-def _ring_pixels(grid: Grid, pixels: np.ndarray, nside: int) -> np.ndarray:
-    if isinstance(grid, Healpix) and grid.nside == nside:
-        return healpy.nest2ring(nside, pixels) if grid.stored_nest else pixels
-    return healpy.ang2pix(nside, *grid.centres(pixels))

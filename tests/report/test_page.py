@@ -1,72 +1,56 @@
 """The report's page in a real browser, offline."""
 
-import io
 import json
-import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
-from matplotlib.image import imread
 
 from fasthp import write_report
+from tests.browser import LAPTOP, NAME, PHONE, UNIT, colours, fits_the_screen, panel, reading, visiting
 
-NAME = "</script><img src=x onerror=alert(1)><b>$T_1$ {{ 7*7 }} %{x} &amp; 温度"
-UNIT = '"><a href="x">K</a><!--'
-FLAGS = ["--disable-quic", "--disable-background-networking", "--enable-unsafe-swiftshader"]
-CAMERA = "document.querySelector('#globe .js-plotly-plot')._fullLayout.scene._scene.getCamera().eye"
+GREY = [153] * 3
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        pytest.skip("there is no Chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
-
-
-def colour_in_the_middle(page, box):
-    middle = {"x": box["x"] + box["width"] / 2 + 15, "y": box["y"] + box["height"] / 2 + 15, "width": 2, "height": 2}
-    return imread(io.BytesIO(page.screenshot(clip=middle)))[0, 0, :3]
-
-
-def test_the_page_works_offline_and_text_stays_text(browser, tmp_path):
-    axes = {"time": [0, 1], "lat": np.linspace(-90, 90, 19), "lon": np.arange(0, 360, 10)}
-    east = np.cos(np.radians(axes["lon"])) + np.zeros((2, 19, 1))
+def test_the_page_is_true_offline_by_keyboard_and_on_a_phone(tmp_path):
+    times = pd.date_range("2024-02-28", periods=2)
+    axes = {"time": times, "lat": np.linspace(-90, 90, 91), "lon": np.arange(0, 360, 2)}
+    east = np.cos(np.radians(axes["lon"])) + np.zeros((2, 91, 1))
+    east[:, 35:56, 80:101] = np.nan
     truth = xr.DataArray(east, axes, name=NAME, attrs={"units": UNIT})
-    figures = write_report(truth, truth.copy(data=east - 0.1), tmp_path / "r.html")
-    page, trouble = browser.new_context(offline=True, viewport={"width": 900, "height": 700}).new_page(), []
-    page.set_default_timeout(120_000)  # WebGL is slow without a GPU
-    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
-    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-    page.goto((tmp_path / "r.html").as_uri())
+    noise = 0.1 * np.random.default_rng(0).normal(size=east.shape)
+    figures = write_report(truth, truth.copy(data=east + noise), tmp_path / "r.html")
+    with visiting("file:") as open_tab:
+        page = open_tab((tmp_path / "r.html").as_uri(), offline=True, **LAPTOP)
+        page.wait_for_selector("body[aria-busy=false]")
+        assert page.locator("#errors tbody tr > *").all_text_contents()[:2] == [NAME, UNIT]
+        assert page.locator("#field-1").text_content() == NAME
+        assert json.loads(page.locator("#figures").text_content()) == figures
+        assert page.locator("figure .js-plotly-plot .trace").count() == 1 + 2 + 3 + 3 + 1
+        by_time = page.locator("figure", has_text="Error by time")
+        assert "Feb 28" in by_time.text_content() and "maximum" in by_time.text_content()
 
-    assert page.locator("#errors tbody tr > *").all_text_contents()[:3] == [NAME, UNIT, "0.1"]
-    assert page.locator("#field-1").text_content() == NAME
-    assert json.loads(page.locator("#figures").text_content()) == figures
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
-    assert page.locator("figure .js-plotly-plot .trace").count() == 1 + 2 + 2 + 3 + 1
+        red, _, blue = colours(page, "Error").T
+        assert (red > blue).mean() == pytest.approx((red < blue).mean(), abs=0.05)  # the error's mean is zero
+        assert page.locator(".key").is_visible() and UNIT in panel(page, "Error").locator(".bar").get_attribute(
+            "aria-label"
+        )
 
-    page.locator("#globe").scroll_into_view_if_needed()
-    box = page.locator("#globe").bounding_box()
-    red, _, blue = colour_in_the_middle(page, box)
-    assert red > 2 * blue  # the field is highest at longitude 0
-    page.locator(".updatemenu-header").click()
-    assert page.locator(".updatemenu-dropdown-button").last.text_content() == f"{NAME}: error"[-60:]
-    page.locator(".updatemenu-dropdown-button").last.click()
-    page.wait_for_function("!document.querySelector('.updatemenu-dropdown-button')")
-    red, _, blue = colour_in_the_middle(page, box)
-    assert blue > 1.3 * red  # the error is negative
+        page.get_by_role("button", name="Globe").click()
+        stage = panel(page, "Result").locator(".stage")
+        for key in ["ArrowRight"] * 3 + ["ArrowUp"] * 2:
+            stage.press(key)
+        lon, lat, value = reading(page, "Original")
+        assert lon > 20 and lat > 10 and value == pytest.approx(np.cos(np.radians(lon)), abs=0.02)
+        assert reading(page, "Error")[2] == pytest.approx(reading(page, "Result")[2] - value, abs=0.01)
+        stage.press("0")
+        while abs(reading(page, "Original")[0]) < 170:
+            stage.press("ArrowRight")
+        for _ in range(15):
+            stage.press("+")
+        assert np.isnan(reading(page, "Result")[2]) and (colours(page, "Result") == GREY).all()
 
-    start, x, y = page.evaluate(CAMERA), box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(x, y)
-    page.mouse.down()
-    page.mouse.move(x + 120, y, steps=3)
-    page.mouse.up()
-    page.wait_for_function(f"Math.abs({CAMERA}.y - {start['y']}) > 0.2")
-    page.mouse.wheel(0, -300)
-    page.wait_for_function(f"Math.hypot(...Object.values({CAMERA})) < {0.97 * np.linalg.norm(list(start.values()))}")
-    assert trouble == []
+        page.set_viewport_size(PHONE["viewport"])
+        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+        assert fits_the_screen(page) and all(cell.is_visible() for cell in page.locator("#errors td").all())
