@@ -1,15 +1,18 @@
 """Chromium, for the tests of the report and of the app."""
 
+import io
 import shutil
+from base64 import b64decode
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 NAME = "</script><img src=x onerror=alert(1)><b>$T_1$ {{ 7*7 }} %{x} &amp; 温度"
 UNIT = '"><a href="x">K</a><!--'
 FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-gpu"]
-LAPTOP = {"viewport": {"width": 1100, "height": 720}}
+LAPTOP = {"viewport": {"width": 1000, "height": 700}}
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
 
@@ -34,6 +37,7 @@ def visiting(home):
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
         yield open_tab
+        browser.close()
     assert trouble == []
 
 
@@ -44,6 +48,12 @@ def settle(page):
 
 def panel(page, layer):
     return page.locator(f".panel[data-layer={layer}]").first
+
+
+def type_on_the_map(page, *keys):
+    panel(page, "Result").locator(".stage").focus()
+    for key in keys:
+        page.keyboard.press(key)
 
 
 def reading(page, layer):
@@ -59,8 +69,8 @@ def reading(page, layer):
 def colours(page, layer):
     """Return the red, green and blue of a panel's dots, [n, 3]."""
     settle(page)
-    read = "map => Array.from(map.getContext('2d').getImageData(0, 0, map.width, map.height).data).join()"
-    dots = np.array(panel(page, layer).locator(".map").evaluate(read).split(","), int).reshape(-1, 4)
+    png = panel(page, layer).locator(".map").evaluate("map => map.toDataURL()").partition(",")[2]
+    dots = np.rint(255 * imread(io.BytesIO(b64decode(png)))).reshape(-1, 4)
     return dots[dots[:, 3] > 0, :3]
 
 

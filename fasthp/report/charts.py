@@ -96,7 +96,7 @@ def chart(traces: Sequence[Chart], x_axis: Mapping[str, Any], y_axis: Mapping[st
         "xaxis": {**_AXIS, **x_axis},
         "yaxis": {**_AXIS, **y_axis},
         "margin": {"l": 50, "r": 12, "t": 28, "b": 42},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "xref": "container"},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
         "showlegend": True,
         "hovermode": "x",
     }
@@ -108,6 +108,7 @@ def _error_lines(x: Any, figures: dict[str, Any], x_axis: dict[str, Any]) -> Cha
     lines = [line(x, figures[key], *style) for key, style in _ERRORS.items() if key in figures]
     more = {}
     if "max_error" in figures:
-        lines[-1] |= {"yaxis": "y2", "name": "maximum (right)"}
-        more["yaxis2"] = _AXIS | {"overlaying": "y", "side": "right", "rangemode": "tozero", "showgrid": False}
+        lines[-1] |= {"yaxis": "y2", "name": "maximum →"}
+        own_ticks = {"rangemode": "tozero", "tickmode": "auto", "showgrid": False}
+        more["yaxis2"] = _AXIS | {"overlaying": "y", "side": "right"} | own_ticks
     return chart(lines, x_axis, {"rangemode": "tozero"}, **more)

@@ -1,7 +1,7 @@
 """Each region's error against its own spread, which the bright parts of a map cannot hide."""
 
-import healpy
 import numpy as np
+from ducc0.healpix import Healpix_Base
 
 _NSIDE = 4  # a region is one of its pixels, about 15 degrees wide
 _COUNT = 12 * _NSIDE**2
@@ -10,8 +10,12 @@ _FULLY_SAMPLED, _LEAST_SAMPLED = 12, 64  # fields, and values a region
 _FEWEST = 8  # values, below which quartiles mean little
 
 
+def ring_pixels(nside: int, theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
+    return Healpix_Base(nside, "RING").ang2pix(np.stack([theta, phi], -1, dtype=float))
+
+
 def regions_at(theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
-    return healpy.ang2pix(_NSIDE, theta, phi)
+    return ring_pixels(_NSIDE, theta, phi)
 
 
 class Regions:
@@ -55,8 +59,8 @@ class Regions:
         with np.errstate(over="ignore"):
             ratios = (rmses / spreads).clip(max=1e300)
         region = int(ratios.argmax())
-        lon, lat = healpy.pix2ang(_NSIDE, region, lonlat=True)
-        place = {"longitude": lon, "latitude": lat}
+        theta, phi = np.degrees(Healpix_Base(_NSIDE, "RING").pix2ang(np.array(region)))
+        place = {"longitude": phi, "latitude": 90 - theta}
         return place | {"rmse": rmses[region], "spread": spreads[region], "relative_rmse": ratios[region]}
 
     def _thin(self) -> list[np.ndarray]:

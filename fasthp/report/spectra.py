@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ducc0
-import healpy
 import numpy as np
 import torch
+from ducc0.healpix import Healpix_Base
+from ducc0.sht import adjoint_synthesis
 
 from fasthp.evaluation.baselines import cubic
 from fasthp.evaluation.metrics import Errors
 from fasthp.report.comparison import KeptStep
+from fasthp.report.regions import ring_pixels
 from fasthp.sphere.grids import Grid, Healpix, LatLon, Reduced
 
 TOLERANCE = 0.01
@@ -44,7 +45,7 @@ def spectra(step: KeptStep, errors: Errors) -> dict[str, Any] | None:
     # The error is transformed in the result's place: it may be too small to survive a difference of transforms.
     truth, share = transform(0, errors.mean)
     error = transform(1, errors.bias)[0] if errors.rmse else None
-    return _powers(truth, error, share, errors.std) if share else None
+    return _powers(truth, error, nside, share, errors.std) if share else None
 
 
 def polarised_spectra(steps: Sequence[KeptStep], errors: Sequence[Errors], *, iau: bool) -> dict[str, Any] | None:
@@ -64,25 +65,33 @@ def polarised_spectra(steps: Sequence[KeptStep], errors: Sequence[Errors], *, ia
     truths, share = transform(0)
     wrongs = transform(1)[0] if any(each.rmse for each in errors) else (None, None)
     modes = zip(("EE", "BB"), truths, wrongs, strict=True)
-    return {name: _powers(truth, error, share, scale) for name, truth, error in modes} if share else None
+    return {name: _powers(truth, error, nside, share, scale) for name, truth, error in modes} if share else None
 
 
 def _analyse(maps: np.ndarray, known: np.ndarray, lmax: int) -> np.ndarray:
-    """Return the a_lm of one RING map, or E and B of two. Rings that are wholly unknown take no time."""
-    rings = ducc0.healpix.Healpix_Base(healpy.npix2nside(len(known)), "RING").sht_info()
+    """Return a_lm over a pixel's area: of one RING map, or E and B of two. Unknown rings cost nothing."""
+    rings = Healpix_Base(math.isqrt(len(known) // 12), "RING").sht_info()
     used = np.logical_or.reduceat(known, rings["ringstart"].astype(np.int64))
     used[0] |= not used.any()
     rings = {name: values[used] for name, values in rings.items()}
-    areas, spin = np.full(used.sum(), 4 * math.pi / len(known)), 2 * (len(maps) - 1)
-    return ducc0.sht.adjoint_synthesis(
-        map=maps, **rings, ringfactor=areas, lmax=lmax, spin=spin, nthreads=torch.get_num_threads()
-    )
+    return adjoint_synthesis(map=maps, **rings, lmax=lmax, spin=2 * (len(maps) - 1), nthreads=torch.get_num_threads())
 
 
-def _powers(truth: np.ndarray, error: np.ndarray | None, share: float, scale: float) -> dict[str, Any]:
+def _cross_power(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return C_l from a_lm in healpy's order, in which each m above 0 also stands for its negative."""
+    count = math.isqrt(2 * len(one))
+    sums, ends = np.zeros(2 * count), np.cumsum(np.arange(count, 0, -1))
+    for m, end in enumerate(ends.tolist()):
+        own = slice(end - count + m, end)
+        sums[2 * m :] += one[own].view(float) * other[own].view(float)
+    return (2 * (sums[::2] + sums[1::2]) - one[:count].real * other[:count].real) / (2 * np.arange(count) + 1)
+
+
+def _powers(truth: np.ndarray, error: np.ndarray | None, nside: int, share: float, scale: float) -> dict[str, Any]:
     """From the coefficients, in units of `scale`, of maps that are known on this `share` of the sphere."""
-    original = healpy.alm2cl(truth)
-    wrong, cross = np.zeros((2, len(original))) if error is None else (healpy.alm2cl(error, b) for b in (None, truth))
+    squared_area = Healpix(nside).mean_area ** 2
+    original = squared_area * _cross_power(truth, truth)
+    wrong, cross = (0 * original if error is None else squared_area * _cross_power(error, b) for b in (error, truth))
     excess = 2 * cross + wrong
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = 1 + np.where(np.abs(excess) < _ROUNDING, 0, excess / original)
@@ -138,14 +147,14 @@ def _rings(step: KeptStep, which: int, mean: float, scale: float, nside: int) ->
         return rings, known
     rings = np.zeros(12 * nside**2)
     if isinstance(grid, Healpix) and grid.nside == nside:
-        known, nested = np.zeros(grid.size, bool), grid.stored_nest and ducc0.healpix.Healpix_Base(nside, "NEST")
+        known, nested = np.zeros(grid.size, bool), grid.stored_nest and Healpix_Base(nside, "NEST")
         for pixels, values in pieces:
             places = nested.nest2ring(pixels) if nested else pixels
             rings[places], known[places] = values, True
         return rings, known
     counts = np.zeros(len(rings), np.uint16)
     for pixels, values in pieces:
-        places = healpy.ang2pix(nside, *grid.centres(pixels))
+        places = ring_pixels(nside, *grid.centres(pixels))
         np.add.at(rings, places, values)
         np.add.at(counts, places, np.uint16(1))
     known = counts > 0
@@ -161,4 +170,6 @@ def _lengthened(ring: np.ndarray, count: int) -> np.ndarray:
 
 
 def _ring_map(stored: np.ndarray, nside: int) -> np.ndarray:
-    return healpy.reorder(stored, n2r=True) if Healpix(nside).stored_nest else stored
+    return (
+        stored[Healpix_Base(nside, "NEST").ring2nest(np.arange(len(stored)))] if Healpix(nside).stored_nest else stored
+    )

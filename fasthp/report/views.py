@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import healpy
 import numpy as np
 import torch
+from ducc0.healpix import ang2vec
 
 from fasthp.io.ordering import pieces
 from fasthp.io.picture import colour_scale, shows_sky
@@ -92,14 +92,14 @@ class Locator:
         if not isinstance(self.grid, Scattered):
             return containing(self.grid, torch.from_numpy(theta), torch.from_numpy(phi)).numpy()
         reach = math.radians(np.clip(1.5 * self.window.pixel, 1.5 * dot, 5 * dot))
-        nearest = self._tree.query(healpy.ang2vec(theta.ravel(), phi.ravel()), distance_upper_bound=reach)[1]
-        return np.where(nearest < self.grid.size, nearest, -1).reshape(lon.shape)
+        nearest = self._tree.query(ang2vec(np.stack([theta, phi], -1)), distance_upper_bound=reach)[1]
+        return np.where(nearest < self.grid.size, nearest, -1)
 
     @cached_property
     def _tree(self) -> Any:
         from scipy.spatial import KDTree
 
-        return KDTree(healpy.ang2vec(*self.grid.centres(np.arange(self.grid.size))))
+        return KDTree(ang2vec(np.stack(self.grid.centres(np.arange(self.grid.size)), -1)))
 
 
 def colour_scales(originals: np.ndarray, reach: float, unit: str) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,19 @@ from matplotlib.image import imread
 
 from fasthp import load_field
 from fasthp.app import session
-from tests.browser import LAPTOP, NAME, PHONE, UNIT, colours, fits_the_screen, panel, reading, settle, visiting
+from tests.browser import (
+    LAPTOP,
+    NAME,
+    PHONE,
+    UNIT,
+    colours,
+    fits_the_screen,
+    panel,
+    reading,
+    settle,
+    type_on_the_map,
+    visiting,
+)
 from tests.report.test_report import weather
 
 
@@ -64,17 +76,17 @@ def test_a_whole_visit(app, folder, sky, monkeypatch):
         assert "--mask cut" in page.locator("#command").text_content()
         page.keyboard.press("Escape")
 
-        field, stage = load_field("m.safetensors", "cpu"), panel(page, "Result").locator(".stage")
-        for key in ["ArrowUp"] * 4 + ["ArrowRight"] + ["+"] * 9:
-            stage.press(key)
+        field = load_field("m.safetensors", "cpu")
+        type_on_the_map(page, "ArrowUp", "ArrowUp", "ArrowUp", "ArrowRight", *"+" * 9)
         lon, lat, value = reading(page, "Result")
         assert lat > 20 and value == pytest.approx(field.sample(lon=lon, lat=lat), abs=0.3)
         pixel = hp.ang2pix(32, lon, lat, nest=True, lonlat=True)
         assert reading(page, "Original")[2] == pytest.approx(sky[pixel], abs=0.6)
         assert len(np.unique(colours(page, "Original"), axis=0)) < 10 < len(np.unique(colours(page, "Result"), axis=0))
-        stage.press("0")
+        type_on_the_map(page, "0")
         assert np.isnan(reading(page, "Result")[2])
-        press(page, "Fill gaps")
+        page.get_by_role("button", name="Fill gaps").press("Enter")
+        type_on_the_map(page, "0")
         assert np.isfinite(reading(page, "Result")[2])
         plain = colours(page, "Original")
         press(page, "Relief")
@@ -83,6 +95,7 @@ def test_a_whole_visit(app, folder, sky, monkeypatch):
 
         page.get_by_label("Passes").fill("2")
         press(page, "Sweep sizes")
+        app.until(lambda state: [run["status"] for run in state["runs"]] == ["finished"] * 3)
         shows(page, "#comparison", "compressor")
         assert page.locator("#comparison .scatterlayer .point").count() == 3
 

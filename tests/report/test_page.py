@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 from fasthp import write_report
-from tests.browser import LAPTOP, NAME, PHONE, UNIT, colours, fits_the_screen, panel, reading, visiting
+from tests.browser import NAME, PHONE, UNIT, colours, fits_the_screen, panel, reading, type_on_the_map, visiting
 
 GREY = [153] * 3
 
@@ -17,12 +17,12 @@ def test_the_page_is_true_offline_by_keyboard_and_on_a_phone(tmp_path):
     times = pd.date_range("2024-02-28", periods=2)
     axes = {"time": times, "lat": np.linspace(-90, 90, 91), "lon": np.arange(0, 360, 2)}
     east = np.cos(np.radians(axes["lon"])) + np.zeros((2, 91, 1))
-    east[:, 35:56, 80:101] = np.nan
+    east[:, 40:51, np.arange(-5, 6)] = np.nan
     truth = xr.DataArray(east, axes, name=NAME, attrs={"units": UNIT})
     noise = 0.1 * np.random.default_rng(0).normal(size=east.shape)
     figures = write_report(truth, truth.copy(data=east + noise), tmp_path / "r.html")
     with visiting("file:") as open_tab:
-        page = open_tab((tmp_path / "r.html").as_uri(), offline=True, **LAPTOP)
+        page = open_tab((tmp_path / "r.html").as_uri(), offline=True, **PHONE)
         page.wait_for_selector("body[aria-busy=false]")
         assert page.locator("#errors tbody tr > *").all_text_contents()[:2] == [NAME, UNIT]
         assert page.locator("#field-1").text_content() == NAME
@@ -37,20 +37,13 @@ def test_the_page_is_true_offline_by_keyboard_and_on_a_phone(tmp_path):
             "aria-label"
         )
 
-        page.get_by_role("button", name="Globe").click()
-        stage = panel(page, "Result").locator(".stage")
-        for key in ["ArrowRight"] * 3 + ["ArrowUp"] * 2:
-            stage.press(key)
+        page.get_by_role("button", name="Globe").tap()
+        type_on_the_map(page, "ArrowRight", "ArrowRight", "ArrowUp", "ArrowUp")
         lon, lat, value = reading(page, "Original")
-        assert lon > 20 and lat > 10 and value == pytest.approx(np.cos(np.radians(lon)), abs=0.02)
+        assert lon > 15 and lat > 15 and value == pytest.approx(np.cos(np.radians(lon)), abs=0.02)
         assert reading(page, "Error")[2] == pytest.approx(reading(page, "Result")[2] - value, abs=0.01)
-        stage.press("0")
-        while abs(reading(page, "Original")[0]) < 170:
-            stage.press("ArrowRight")
-        for _ in range(15):
-            stage.press("+")
+        type_on_the_map(page, "0", *"+" * 8)
         assert np.isnan(reading(page, "Result")[2]) and (colours(page, "Result") == GREY).all()
 
-        page.set_viewport_size(PHONE["viewport"])
-        page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
         assert fits_the_screen(page) and all(cell.is_visible() for cell in page.locator("#errors td").all())
+        assert page.evaluate("[...document.querySelectorAll('.chart')].every(chart => !chart.layout.dragmode)")

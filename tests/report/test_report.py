@@ -66,6 +66,27 @@ def test_the_command_gives_numpys_errors_and_healpys_spectra_under_a_mask(sky, t
     assert field["spectrum"]["right_to_multipole"] == 1 + np.flatnonzero(abs(power[1] / power[0] - 1) > 0.01)[0] > 2
 
 
+@pytest.mark.parametrize("convention", ["COSMO", "IAU"])
+def test_a_pair_gets_healpys_ee_and_bb_on_the_rings_that_it_covers(sky, figures_of, convention):
+    kept = hp.pix2vec(32, np.arange(len(sky)))[2] > 0.3
+    truth = np.stack([sky, np.roll(sky, 999)]).astype(float)
+    result = truth + np.stack([NOISE, NOISE[::-1]])
+    for name, (q, u) in ("in.fits", truth), ("out.fits", result):
+        maps = np.where(kept, [q, -u if convention == "IAU" else u], hp.UNSEEN)
+        hp.write_map(name, maps, column_names=["Q", "U"], extra_header=[("POLCCONV", convention)], dtype=float)
+    (pair,) = figures_of("in.fits", "out.fits")["pairs"]
+    for name, maps in ("original", truth), ("result", result), ("error", result - truth):
+        _, ee, bb, *_ = hp.anafast([0 * sky, *maps * kept], iter=0)[:, 2:] / kept.mean()
+        assert pair["EE"][name][2:] == pytest.approx(ee) and pair["BB"][name][2:] == pytest.approx(bb)
+
+
+def test_levels_are_matched_by_value(figures_of):
+    truth = weather((300, 500, 850)).t
+    result = (truth + truth.level / 1000).isel(level=[2, 1, 0]).rename("t")
+    profile = figures_of(truth, result)["by_axis"]["t"]
+    assert profile["values"] == [300, 500, 850] and profile["bias"] == pytest.approx([0.3, 0.5, 0.85])
+
+
 def test_a_ruined_faint_region_is_named_and_the_spectrum_not_praised(sky, tmp_path, capsys):
     truth = sky.astype(float).reshape(192, -1)
     truth[100] *= 1e-200
