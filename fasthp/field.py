@@ -34,6 +34,8 @@ from fasthp.summary import Summary
 if TYPE_CHECKING:
     import xarray
 
+    from fasthp.models.module import FieldModule
+
 
 AngleLike = ArrayLike | Tensor | None
 NUMBERS = float, int, np.floating, np.integer
@@ -120,6 +122,15 @@ class Field:
         with Progress("solving for the gaps", None, shown=progress, unit="steps") as shown:
             asked: dict[str, Any] = {"realisation": realisation, "errors": errors, "spectrum": spectrum}
             return Field(with_uncertainty(self.contents, **asked, tick=lambda: shown.advance(1)))
+
+    def as_module(self) -> "FieldModule[Field]":
+        """Return a `torch.nn.Module` from `theta` and `phi` in radians to what `sample` gives, in the map's unit.
+
+        Its parameters are a copy of the model's. Train them under any loss, and `to_field()` gives a field again.
+        """
+        from fasthp.models.module import FieldModule
+
+        return FieldModule(self)
 
     def save(self, path: str | Path) -> None:
         """Write the model file. An earlier file there is replaced, once the new one is whole."""

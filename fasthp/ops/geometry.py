@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
@@ -135,6 +136,13 @@ def last_not_above(ascending: Tensor, values: Tensor) -> Tensor:
 def transforming() -> bool:
     """Whether torch.func or forward-mode differentiation is at work. Neither can see into a kernel."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Make plain tensors, which kernels can take, even under torch.func."""
+    with torch._C._DisableFuncTorch():
+        yield
 
 
 def wants_gradient(points: Directions, *parameters: Tensor) -> bool:
