@@ -126,7 +126,7 @@ class Field:
     def as_module(self) -> "FieldModule[Field]":
         """Return a `torch.nn.Module` from `theta` and `phi` in radians to what `sample` gives, in the map's unit.
 
-        Its parameters are a copy of the model's. Train them under any loss, and `to_field()` gives a field again.
+        Train it under any loss, which leaves this field as it is. Its `to_field()` then gives one to save.
         """
         from fasthp.models.module import FieldModule
 

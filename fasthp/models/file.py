@@ -30,6 +30,7 @@ from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
 from fasthp.models.pyramid import PyramidArchitecture
 from fasthp.models.shared import SharedArchitecture
 from fasthp.models.shelf import Loader, Shelf, Shelved, ShelvedModel, Stack
+from fasthp.models.tuned import CHANGES, TunedArchitecture
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.sphere.levels import Levels, count_cells, levels_from_json, levels_to_json, one_level_of, with_chart
 
@@ -218,7 +219,7 @@ def _architecture(name: str, record: dict[str, Any]) -> Architecture:
     else:
         shape = GRID_KINDS[record.get("kind")](record)
     require_choice("model", name, (shape.name,))
-    return shape
+    return TunedArchitecture.of(shape) if record.get(CHANGES) else shape
 
 
 def _pairs(records: Sequence[Any], columns: int) -> list[Pair]:

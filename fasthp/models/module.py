@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from fasthp.errors import InputError
 from fasthp.models.coordinate import CoordinateModel
 from fasthp.models.file import Contents
-from fasthp.models.interpolant import Interpolant
 from fasthp.models.model import Model, Tensors
 from fasthp.models.pyramid import TableModel
-from fasthp.models.shared import SharedModel
 from fasthp.models.shelf import ShelvedModel
-from fasthp.ops.geometry import Points, as_angles, outside_transforms, transforming
-from fasthp.ops.spline import Spline
+from fasthp.models.tuned import CHANGES, Tuned
+from fasthp.ops.geometry import as_angles
 
-Reader = Callable[[Tensors], Model]  # gives a model that reads these tensors in the place of its own
+TRAINABLE = TableModel, CoordinateModel, Tuned
 Part = TypeVar("Part")
 
 
@@ -40,16 +38,21 @@ AnyField = TypeVar("AnyField", bound=Sampled)
 
 
 class FieldModule(nn.Module, Generic[AnyField]):
-    """Made by `Field.as_module`. `steps` holds each stored step's tensors, in standard deviations of the map."""
+    """Made by `Field.as_module`. `steps` holds each stored step's parameters, in standard deviations of the map.
+
+    A model that was trained has its `grid` and `network` there. Any other stays as it is, and gets a grid of `changes`.
+    """
 
     def __init__(self, field: AnyField) -> None:
         super().__init__()
         if all(meaning.kind == "class" for meaning in field.contents.meanings):
             raise InputError("a map of classes has no derivatives, so it cannot be a module: use `sample`")
-        self._start_from(field)
+        if any(isinstance(model, ShelvedModel) for model in _models(field.contents)):
+            raise InputError("this series is too large to hold in memory, so it cannot be a module: fit fewer steps")
+        models = [model if isinstance(model, TRAINABLE) else Tuned(model) for model in _models(field.contents)]
+        self._field = type(field)(_with_models(field.contents, models))
         self.steps = nn.ModuleList(
-            nn.ParameterDict({name: tensor.clone() for name, tensor in _trained(keyframe.model).items()})
-            for keyframe in field.contents.predictor.keyframes
+            nn.ParameterDict({name: tensor.clone() for name, tensor in _trained(model).items()}) for model in models
         )
 
     def forward(
@@ -66,79 +69,61 @@ class FieldModule(nn.Module, Generic[AnyField]):
         `theta` is the colatitude and `phi` the longitude, in radians. With one variable there is no axis for it.
         Unless `fill_gaps`, the result is NaN where the input had no value.
         """
-        tensors = self._tensors()
-        models = [read(own) for read, own in zip(self._readers, tensors, strict=True)]
-        field = _with(self._field, contents=self._contents(models))
+        field = _with(self._field, contents=self._contents())
         theta, phi = as_angles(theta, phi, field.device)
         return field.sample(theta=theta, phi=phi, time=time, at=at, fill_gaps=fill_gaps)
 
     @torch.no_grad()
     def to_field(self) -> AnyField:
-        """Return a `Field` with the parameters as they are now. It is in float32: see `Field.rounded`."""
-        tensors, old = self._tensors(), self._field.contents
-        models = [_changed(keyframe.model, own) for keyframe, own in zip(old.predictor.keyframes, tensors, strict=True)]
-        verbatim = {
-            column: kept for column, kept in old.verbatim.items() if kept.everywhere
-        }  # the others mended misses
-        return type(self._field)(replace(self._contents(models), precision="float32", verbatim=verbatim))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_readers": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._start_from(self._field)
+        """Return a `Field` that gives what the module gives now. What was trained is in float32."""
+        contents = self._contents()
+        if isinstance(_models(contents)[0], Tuned):
+            models = [
+                _with(model, changes=_with(model.changes, table=model.changes.table.clone()))
+                for model in _models(contents)
+            ]
+        else:
+            models, contents = [model.copy() for model in _models(contents)], replace(contents, precision="float32")
+        # The others stood in where the old model missed a pixel.
+        verbatim = {column: kept for column, kept in contents.verbatim.items() if kept.everywhere}
+        return type(self._field)(replace(_with_models(contents, models), verbatim=verbatim))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What is not trained, such as masks and motion, follows the parameters to another device."""
         super()._apply(fn, recurse)
         if (device := next(self.parameters()).device) != self._field.device:
-            self._start_from(self._field.to(device))
+            self._field = self._field.to(device)
         return self
 
-    def _start_from(self, field: AnyField) -> None:
-        self._field = field
-        self._readers = [_reader(keyframe.model) for keyframe in field.contents.predictor.keyframes]
-
-    def _tensors(self) -> list[Tensors]:
-        return [{name: tensor.float() for name, tensor in step.items()} for step in self.steps]  # type: ignore[operator]
-
-    def _contents(self, models: list[Model]) -> Contents:
+    def _contents(self) -> Contents:
         contents = self._field.contents
-        keyframes = [old._replace(model=model) for old, model in zip(contents.predictor.keyframes, models, strict=True)]
-        return replace(contents, predictor=replace(contents.predictor, keyframes=keyframes))
+        steps = [{name: tensor.float() for name, tensor in step.items()} for step in self.steps]  # type: ignore[operator]
+        return _with_models(contents, [_reading(*pair) for pair in zip(_models(contents), steps, strict=True)])
 
 
-class _TrainedInterpolant(Model):
-    """The surface that a saved field would have. It is worked out again whenever the pixels have changed.
+def _models(contents: Contents) -> list[Any]:
+    return [keyframe.model for keyframe in contents.predictor.keyframes]
 
-    That work cannot be differentiated, so the pixels get the gradient of a cubic convolution, which is close to it.
-    """
 
-    def __init__(self, model: Interpolant) -> None:
-        super().__init__(model.architecture, model.device)
-        ((self._name, self._pixels),) = _trained(model).items()
-        self._levels, self._linear = model.grids[self._name].levels, model.architecture.linear
-        self._values, self._spline = self._pixels, Spline(self._levels, self._pixels, self._linear)
+def _with_models(contents: Contents, models: list[Model]) -> Contents:
+    keyframes = [old._replace(model=model) for old, model in zip(contents.predictor.keyframes, models, strict=True)]
+    return replace(contents, predictor=replace(contents.predictor, keyframes=keyframes))
 
-    def reading(self, tensors: Tensors) -> Model:
-        pixels = tensors[self._name]
-        with outside_transforms():
-            values = torch.func.debug_unwrap(pixels).detach()
-            if values.shape != pixels.shape:
-                raise InputError("vmap cannot batch the pixels of a model on the map's own grid: loop over them")
-            if not torch.equal(values, self._values):
-                self._values, self._spline = values.clone(), Spline(self._levels, values.contiguous(), self._linear)
-        return _with(self, _pixels=pixels)
 
-    def tensors(self) -> Tensors:
-        return {self._name: self._pixels}
+def _trained(model: Model) -> Tensors:
+    """An upsampled pyramid's finer grid is a prior's, and stays."""
+    names = [CHANGES] if isinstance(model, Tuned) else ["grid", "network"]
+    return {name: tensor for name, tensor in model.tensors().items() if name in names}
 
-    def predict(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
-        values = self._spline(points)
-        if not (transforming() or (torch.is_grad_enabled() and self._pixels.requires_grad)):
-            return values
-        return values + self._spline.convolve(self._pixels - self._pixels.detach(), points)
+
+def _reading(model: TableModel | CoordinateModel | Tuned, tensors: Tensors) -> Model:
+    """Return a model that reads these tensors in the place of its own."""
+    if isinstance(model, Tuned):
+        return _with(model, changes=_with(model.changes, table=tensors[CHANGES]))
+    if isinstance(model, TableModel):
+        return _with(model, table=tensors["grid"], weights=tensors["network"])
+    context = model.context and _with(model.context, table=tensors["grid"])
+    return _with(model, weights=tensors["network"], context=context)
 
 
 def _with(original: Part, **attributes: Any) -> Part:
@@ -146,42 +131,3 @@ def _with(original: Part, **attributes: Any) -> Part:
     changed = object.__new__(type(original))
     vars(changed).update(vars(original), **attributes)
     return changed
-
-
-def _trained(model: Model) -> Tensors:
-    """An upsampled interpolant answers from its finer grid alone. A pyramid's finer grid is a prior's, and stays."""
-    tensors = model.tensors()
-    if isinstance(model, Interpolant) and "detail" in tensors:
-        return {"detail": tensors["detail"]}
-    return {name: tensor for name, tensor in tensors.items() if name != "detail"}
-
-
-def _reader(model: Model) -> Reader:
-    if isinstance(model, TableModel):
-        return lambda tensors: _with(model, table=tensors["grid"], weights=tensors["network"])
-    if isinstance(model, CoordinateModel):
-        return lambda tensors: _with(
-            model, weights=tensors["network"], context=model.context and _with(model.context, table=tensors["grid"])
-        )
-    if isinstance(model, Interpolant):
-        return _TrainedInterpolant(model).reading
-    if isinstance(model, SharedModel):
-        features = _reader(model.features)
-        return lambda tensors: _with(
-            model,
-            features=features(tensors),
-            basis=tensors["basis"],
-            poles=tensors["poles"],
-            weights=tensors["network"],
-        )
-    assert isinstance(model, ShelvedModel), model
-    raise InputError("this series is too large to hold in memory, so it cannot be a module: fit fewer of its steps")
-
-
-def _changed(model: Model, tensors: Tensors) -> Model:
-    if "detail" in tensors:  # the map's own grid changes as the finer one does at its cells
-        assert isinstance(model, Interpolant)
-        own, finer = model.grids["grid"], model.grids["detail"]
-        changes = _with(finer, table=tensors["detail"] - finer.table).at_cells(own.levels.rings[0])
-        tensors = tensors | {"grid": own.table + changes.T}
-    return model.architecture.build(model.device).load(model.tensors() | tensors)

@@ -28,16 +28,7 @@ from fasthp.kernels.operands import (
     SplineRings,
 )
 from fasthp.ops.backend import backend_for, large_zeros, running_on
-from fasthp.ops.geometry import (
-    Bands,
-    Points,
-    Pyramid,
-    directions,
-    last_not_above,
-    outside_transforms,
-    pyramid_of,
-    wants_gradient,
-)
+from fasthp.ops.geometry import Bands, Points, Pyramid, last_not_above, outside_transforms, pyramid_of, wants_gradient
 from fasthp.sphere.chart import chart_of
 from fasthp.sphere.grids import Rings
 from fasthp.sphere.levels import Levels, one_level_of
@@ -91,32 +82,6 @@ class Spline(Bands):
 
     def in_torch(self, samples: Directions) -> Tensor:
         """As `at`, in float64 operations that autograd can follow to any order."""
-        band, position, rows, fraction = self._taps(samples)
-        cells, south = self.table[:, rows].double(), _eased(position)
-        cubic = cubic_weights(position)[:, None] * cubic_weights(fraction).transpose(0, 1)
-        east = _eased(fraction[1:3])
-        weights = torch.stack([1 - south, south])[:, None] * torch.stack([1 - east, east], 1)
-        _, pixels, blurs, margins = cells[:, 1:3, 1:3].unbind(-1)
-        linear = (weights * pixels).sum((1, 2))
-        fade = south.where(band == 0, 1.0) * (1 - south).where(band == len(self.edges) - 2, 1.0)
-        correction = ((cubic * cells[..., COEFFICIENT]).sum((1, 2)) - (weights * blurs).sum((1, 2))) * fade
-        side = correction.detach().sign()[:, None, None]
-        reach = (side * (pixels - linear[:, None, None]) + margins).clamp(min=0)
-        room = (weights * reach.square()).sum((1, 2)) + SMALLEST_SQUARE
-        doubt = ((correction.square() / room - TRUSTED) / (REJECTED - TRUSTED)).clamp(0, 1)
-        return (linear + correction * (1 - doubt.square() * (3 - 2 * doubt))).float()
-
-    def convolve(self, values: Tensor, points: Points) -> Tensor:
-        """Return [fields, n]: other `values` [cells, fields] by cubic convolution, which is linear in them."""
-        if len(values) < self._rings.cells:
-            first, last = self._rings.stored[[1, -2]].tolist()
-            values = torch.cat([values[:first].mean(0, True), values, values[-last:].mean(0, True)])
-        _, position, rows, fraction = self._taps(self.in_frame(directions(points)))
-        weights = _catmull_rom(position)[:, None] * _catmull_rom(fraction).transpose(0, 1)
-        return (values[rows] * weights.float()[..., None]).sum((0, 1)).T
-
-    def _taps(self, samples: Directions) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return the band and the position in it, [n]; rows [4, 4, n]; and the position along each ring, [4, n]."""
         entries, edges = self.geometry
         band = last_not_above(edges, samples.theta).clamp(0, len(edges) - 2)
         position = ((samples.theta - edges[band]) / edges.diff()[band]).clamp(0, 1)
@@ -125,8 +90,20 @@ class Spline(Bands):
         along = samples.phi / (2 * math.pi) * count - phase / 2
         west = along.detach().floor()
         cell = (west.long() - 1 + steps) % count
-        rows = offset + torch.minimum(cell, stored - 1) * (2 * cell < stored + count)
-        return band, position, rows, (along - west)[:, 0]
+        cells = self.table[:, offset + torch.minimum(cell, stored - 1) * (2 * cell < stored + count)].double()
+        fraction, south = (along - west)[:, 0], _eased(position)
+        cubic = cubic_weights(position)[:, None] * cubic_weights(fraction).transpose(0, 1)
+        east = _eased(fraction[1:3])
+        weights = torch.stack([1 - south, south])[:, None] * torch.stack([1 - east, east], 1)
+        _, pixels, blurs, margins = cells[:, 1:3, 1:3].unbind(-1)
+        linear = (weights * pixels).sum((1, 2))
+        fade = south.where(band == 0, 1.0) * (1 - south).where(band == len(edges) - 2, 1.0)
+        correction = ((cubic * cells[..., COEFFICIENT]).sum((1, 2)) - (weights * blurs).sum((1, 2))) * fade
+        side = correction.detach().sign()[:, None, None]
+        reach = (side * (pixels - linear[:, None, None]) + margins).clamp(min=0)
+        room = (weights * reach.square()).sum((1, 2)) + SMALLEST_SQUARE
+        doubt = ((correction.square() / room - TRUSTED) / (REJECTED - TRUSTED)).clamp(0, 1)
+        return (linear + correction * (1 - doubt.square() * (3 - 2 * doubt))).float()
 
     def _join_fold(self, levels: Levels, values: Tensor) -> None:
         """Give the rows in a chart's margin the values that lie there, where its edge meets itself."""
@@ -198,11 +175,6 @@ def _multiples(roughness: Tensor) -> Tensor:
 def cubic_weights(t: Tensor) -> Tensor:
     u = 1 - t
     return torch.stack([u**3 / 6, 2 / 3 - t**2 * (1 - t / 2), 2 / 3 - u**2 * (1 - u / 2), t**3 / 6])
-
-
-def _catmull_rom(t: Tensor) -> Tensor:
-    u = 1 - t
-    return torch.stack([-t * u**2 / 2, u * (1 + t - 1.5 * t**2), t * (1 + u - 1.5 * u**2), -u * t**2 / 2])
 
 
 def _eased(t: Tensor) -> Tensor:

@@ -56,13 +56,12 @@ def test_a_module_equals_its_field_learns_and_is_saved(kind, tmp_path):
     def loss():
         return ((module(theta, phi, **when) - wanted)[known] / size).square().mean()
 
-    # The gradient predicts the change of the loss over a short step along it. An interpolant's is approximate.
-    tolerance = 0.3 if type(field.model).__name__ in ("Interpolant", "SharedModel") else 0.1
+    # The gradient predicts the change of the loss over a short step along it.
     before, parameters = loss(), list(module.parameters())
     before.backward()
     step = 0.01 * before.item() / sum(one.grad.square().sum() for one in parameters if one.grad is not None)
     torch.optim.SGD(parameters, step).step()
-    assert (before - loss()).item() == pytest.approx(0.01 * before.item(), rel=tolerance)
+    assert (before - loss()).item() == pytest.approx(0.01 * before.item(), rel=0.1)
 
     module.to_field().save(tmp_path / "tuned")
     saved = load_field(tmp_path / "tuned", "cpu").sample(theta=theta, phi=phi, **when)
@@ -73,12 +72,16 @@ def test_a_module_equals_its_field_learns_and_is_saved(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["own grid", "upsampled"])
-def test_a_smooth_change_reaches_the_maps_own_pixels(kind):
+def test_changes_reach_the_maps_own_pixels_and_are_a_copy(kind):
     field = field_of(kind)
     module = field.as_module()
     next(module.parameters()).data += 0.5
     scale = field.contents.predictor.keyframes[0].normalisation.scales[0]
-    np.testing.assert_allclose(module.to_field().render(), field.render() + 0.5 * scale, atol=1e-4)
+    tuned = module.to_field()
+    next(module.parameters()).data += 1
+    for same in tuned, tuned.as_module().to_field(), tuned.rounded("float16"):
+        np.testing.assert_allclose(same.render(), field.render() + 0.5 * scale, atol=0.02)
+    assert "fine-tuned" in repr(tuned)
 
 
 @pytest.mark.parametrize("kind", ["own grid", "winds", "v3_decoder", "v2_upsampled", "v2_siren"])
