@@ -2,11 +2,13 @@
 
 The tasks are the HNeR-S paper's: 20% of the pixels hidden, and upsampling by 2 and by 4. A series has every other
 step hidden instead. With --seconds, every other network is trained too, each for about that long.
+Two further sections have their own tasks: guides, and uncertainty.
 """
 
 import argparse
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from fasthp.io.inputs import open_map
 from fasthp.io.source import Column, HeldMap, Series, Source, read_whole
 from fasthp.ops.backend import resolve_device
 from fasthp.sphere.grids import TILE, Healpix, LatLon
+from perf import guided, uncertainty
 from perf.harness import Results
 
 DATA = {
@@ -37,6 +40,10 @@ DATA = {
     "relief": ("latlon/etopo5_to_1080x2160.nc", None),
     "CO2": ("latlon/ecmwf_total_column_co2_31steps.nc", None),
     "pressure": ("latlon/era5_surface_24steps_1deg.zarr", "msl"),
+}
+SECTIONS: dict[str, Callable[[Results, Path | None, str | None], None]] = {
+    "guides": guided.run,
+    "uncertainty": lambda results, _, device: uncertainty.run(results, device),
 }
 HIDDEN_SHARE = 0.2
 HARMONIC_LIMITS = (3, 3.25, 3.5)  # in Nside: healpy's own, then others of which the truth picks the best
@@ -198,7 +205,8 @@ def paper_grids(case: Case, title: str, arguments: argparse.Namespace, results: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("maps", nargs="*", help=f"files, or of: simulation, {', '.join(DATA)} (default: all these)")
+    names = ["simulation", *DATA, *SECTIONS]
+    parser.add_argument("maps", nargs="*", help=f"files, or of: {', '.join(names)} (default: all these)")
     parser.add_argument("--seconds", type=float, help="of training for each other network")
     parser.add_argument("--paper", type=int, metavar="EPOCHS", help="only compare the paper's two kinds of grid")
     parser.add_argument("--device", help="default: the GPU if there is one")
@@ -214,8 +222,12 @@ def main() -> None:
     warm.fit(arguments.device)
     for settings in RIVALS.values() if arguments.seconds else ():
         warm.fit(arguments.device, epochs=1, **settings)
-    results.add("pure E", "fasthp", polar_ratio=round(polar_ratio(arguments.device), 3))
-    for name in arguments.maps or ["simulation", *(DATA if folder else ())]:
+    for name in arguments.maps or (names if folder else ["simulation", "uncertainty"]):
+        if name in SECTIONS:
+            SECTIONS[name](results, folder, arguments.device)
+            continue
+        if name == "simulation":
+            results.add("pure E", "fasthp", polar_ratio=round(polar_ratio(arguments.device), 3))
         case = open_case(name, folder)
         for task in case.tasks:
             _run_trial(case.trial(task), f"{Path(name).name}, {task}", arguments, results)

@@ -101,11 +101,16 @@ def wiener_filter(values: np.ndarray, variances: np.ndarray, spectrum: np.ndarra
     return to_map(cg(curvature, transposed(values / variances), rtol=1e-5, M=scaling)[0])
 
 
-def covariance_matrix(spectrum: np.ndarray, nside: int) -> np.ndarray:
-    vectors = np.stack(healpy.pix2vec(nside, np.arange(12 * nside**2)), 1)
-    angles = np.linspace(0, math.pi, 400_000)
+def covariance_matrix(
+    spectrum: np.ndarray, white: float, nside: int, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """Return the covariance between two sets of RING pixels, each of which also has noise of the variance `white`."""
+    one, other = (np.stack(healpy.pix2vec(nside, pixels), 1) for pixels in (rows, columns))
+    angles, matrix = np.linspace(0, math.pi, 2000 * len(spectrum)), one @ other.T
     table = np.polynomial.legendre.legval(np.cos(angles), spectrum * (2 * np.arange(len(spectrum)) + 1) / (4 * math.pi))
-    return np.interp(np.arccos((vectors @ vectors.T).clip(-1, 1)), angles, table)
+    for row, pixel in zip(matrix, rows, strict=True):
+        row[:] = np.interp(np.arccos(row.clip(-1, 1)), angles, table) + white * (columns == pixel)
+    return matrix
 
 
 def band_powers(powers: np.ndarray, edges: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from fasthp.errors import InputError
 from fasthp.ops.geometry import pyramid_of
 from fasthp.priors import harmonics
 from fasthp.priors.covariance import Covariance, Spectrum
-from fasthp.priors.kriging import Amplitude, Data, descend, krige
+from fasthp.priors.kriging import BLOCK_ORDERS, Amplitude, Data, descend, krige
 from fasthp.priors.noise import pooled
 from fasthp.priors.sites import Nearest, Sites, order_of
 from fasthp.priors.smoothness import Smoother, Tick
@@ -160,7 +160,8 @@ class Gaps:
         if errors:
             mean, variances = krige(covariance, data, targets, None, tick)
             estimate = variable.apply(smooth, targets)
-            widths = sizes * _with_misses(variances, (estimate - mean[..., 0]) / sizes)
+            quads = targets.quads(max(order_of(self.spacing) - BLOCK_ORDERS, 0))
+            widths = sizes * _with_misses(variances, (estimate - mean[..., 0]) / sizes, quads)
             deviations = _taken_back(variable, estimate, widths, targets)
         return Spread(gaps, draw, deviations, float(values.std()))
 
@@ -289,16 +290,19 @@ def _sizes(amplitude: Amplitude | None, sites: Sites, like: Tensor) -> Tensor:
     return like.new_ones((1, 1)) if amplitude is None else torch.from_numpy(amplitude(sites.vectors)).to(like)[:, None]
 
 
-def _with_misses(variances: Tensor, misses: Tensor) -> Tensor:
+def _with_misses(variances: Tensor, misses: Tensor, quads: np.ndarray) -> Tensor:
     """Return the standard errors [n, components] of an estimate that `misses` the best one, which has these variances.
 
-    A cell is charged the mean miss of those that are about as uncertain, or more if its own is far larger.
+    A cell is charged the mean miss of those that are about as uncertain: less if the misses in its quad are far
+    smaller, and more if its own is far larger.
     """
     keys, squares = variances.mean(1).cpu().numpy(), misses.square().mean(1).cpu().numpy()
     bins = np.array_split(np.argsort(keys), min(len(keys) // ERROR_BIN + 1, ERROR_BINS))
     knots, means = ([part[chosen].mean() for chosen in bins] for part in (keys, squares))
-    usual = torch.from_numpy(np.interp(keys, [0, *knots], [0, *means])).to(variances.device)
-    return torch.maximum((variances + usual[:, None]).sqrt(), misses.abs() / OUTLYING)
+    quad = np.cumsum(np.diff(quads, prepend=quads[0]) > 0)
+    nearby = (np.bincount(quad, squares) / np.bincount(quad))[quad]
+    usual = np.minimum(np.interp(keys, [0, *knots], [0, *means]), OUTLYING**2 * nearby)
+    return torch.maximum((variances + torch.from_numpy(usual).to(variances)[:, None]).sqrt(), misses.abs() / OUTLYING)
 
 
 def _taken_back(variable: _Variable, estimate: Tensor, widths: Tensor, sites: Sites) -> Tensor:
