@@ -18,6 +18,11 @@ STEEPEST = 6.0  # the slope of a spectrum that whitening undoes
 LEAST_OVERLAP = 0.2  # of a mask with itself, below which its correlation function is too small to divide by
 BOUND = 2.0  # a measured spectrum is within this factor of what the filled map's allows
 
+# Powers are in units of that of white noise which is as rough as the field. Seams have about 0.05.
+STEEP, RESOLVED = 1.0, 0.58  # they matter if the spectrum is below this power at this share of the band limit
+FLOOR = 3e-3  # the least power that is told from none: a lower one converges slowly, a higher one takes true power
+SEAM_STEPS, SEAM_BUDGET = 24, 40_000  # at most; and times the band limit, since a step costs its cube
+
 ROUNDS, STEPS = 3, 3  # of the removal of leaked B; each round measures anew how much of it is left
 TAPER = 6  # steps of diffusion, by which a change fades towards a gap's rim
 FIRST_BAND, BAND_RATIO = 24, 1.3  # the multipoles over which E and B are compared
@@ -54,7 +59,7 @@ class Harmonics:
             "spin": spin,
             "nthreads": torch.get_num_threads(),
         }
-        self.lmax = lmax
+        self.lmax, self.cells = lmax, rings.cells
         self.degrees = np.concatenate([np.arange(order, lmax + 1, dtype=np.int32) for order in range(lmax + 1)])
         self.areas: np.ndarray  # of the cells, or one for all
         if isinstance(level, HealpixLevels):
@@ -139,41 +144,72 @@ def without_leakage(level: Levels, filled: np.ndarray, gaps: np.ndarray, tick: T
         return filled[:, gaps].astype(np.float64)
     unit = math.sqrt(squares.mean())
     harmonics, filled = Harmonics(level, 2, band_limit(level)), (filled / unit).astype(np.float32, copy=False)
-    areas = np.broadcast_to(harmonics.areas / harmonics.areas.max(), filled.shape)[:, gaps].ravel()
-    shares, change = torch.from_numpy(areas), torch.zeros(len(areas))
-    freedom = _taper(level, gaps).repeat(2)
-
-    def pull(modes: np.ndarray) -> torch.Tensor:
-        tick()
-        return torch.from_numpy(harmonics.synthesise(harmonics.filtered(modes, weights))[:, gaps].ravel())
-
-    def curvature(direction: torch.Tensor) -> torch.Tensor:
-        maps = np.zeros_like(filled)
-        maps[:, gaps] = direction.view(2, -1).numpy()
-        return pull(harmonics.analyse(maps)).addcdiv_(direction, freedom).mul_(shares)
-
+    stiffness, start = 1 / _taper(level, gaps), filled[:, gaps]
     for _ in range(ROUNDS):
         modes = harmonics.analyse(filled)
         weights = _contrasts(harmonics.powers(modes))
         if not weights.any():
             break
-        residual = pull(modes).addcdiv_(change, freedom).mul_(shares).neg_()
+        pull = harmonics.synthesise(harmonics.filtered(modes, weights))[:, gaps] + stiffness * (filled[:, gaps] - start)
         # The cost of a transform is the cube of its last multipole, and beyond this one noise makes E and B alike.
         harmonics = Harmonics(level, 2, max(int(np.flatnonzero(weights.any(0))[-1]), 2))
-        step = conjugate_gradients(curvature, torch.zeros_like(change), residual, freedom / shares, STEPS)
-        filled[:, gaps] += step.view(2, -1).numpy()
-        change += step
+        filled[:, gaps] -= _newton_step(harmonics, weights, gaps, pull, stiffness, STEPS, tick)
     return unit * filled[:, gaps].astype(np.float64)
 
 
-def _taper(level: Levels, gaps: np.ndarray) -> torch.Tensor:
+def without_seams(
+    level: Levels, filled: np.ndarray, gaps: np.ndarray, spectrum: Spectrum, roughness: float, tick: Tick
+) -> np.ndarray:
+    """Return the values at the cells `gaps`, rid of the power that a steep `spectrum` lacks and blocks' edges add.
+
+    `roughness` is half the mean squared difference across a cell. These are steps towards the exact mean.
+    """
+    area, lmax = level.spacing**2, band_limit(level)
+    powers = np.pad(spectrum.powers, ((0, 0), (0, lmax + 1)))[:, : lmax + 1]
+    powers = (powers / area + spectrum.white) / roughness
+    if powers[0, round(RESOLVED * lmax)] > STEEP:
+        return filled[:, gaps]
+    harmonics, weights = Harmonics(level, spectrum.spin, lmax), FLOOR / (powers + FLOOR)
+    pull = harmonics.synthesise(harmonics.filtered(harmonics.analyse(filled), weights))[:, gaps]
+    steps = min(SEAM_STEPS, SEAM_BUDGET // lmax)
+    return filled[:, gaps] - _newton_step(harmonics, weights, gaps, pull, None, steps, tick)
+
+
+def _newton_step(
+    harmonics: Harmonics,
+    weights: np.ndarray,
+    gaps: np.ndarray,
+    pull: np.ndarray,
+    stiffness: np.ndarray | None,
+    steps: int,
+    tick: Tick,
+) -> np.ndarray:
+    """Return the d [components, gaps] that has about this `pull`: itself filtered by `weights`, plus `stiffness` d."""
+    areas = np.broadcast_to(harmonics.areas / harmonics.areas.max(), harmonics.cells)[gaps]
+    maps = np.zeros((len(pull), harmonics.cells), np.float32)
+
+    def flat(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.broadcast_to(values, pull.shape).astype(np.float32).ravel())
+
+    def curvature(direction: torch.Tensor) -> torch.Tensor:
+        tick()
+        maps[:, gaps] = change = direction.view(pull.shape).numpy()
+        found = harmonics.synthesise(harmonics.filtered(harmonics.analyse(maps), weights))[:, gaps]
+        return flat(areas * (found if stiffness is None else found + stiffness * change))
+
+    scaling = flat(1 / (areas if stiffness is None else areas * stiffness))
+    step = conjugate_gradients(curvature, torch.zeros(pull.size), flat(areas * pull), scaling, steps)
+    return step.view(pull.shape).numpy()
+
+
+def _taper(level: Levels, gaps: np.ndarray) -> np.ndarray:
     """Return weights that rise from a gap's rim to 1, so that a change leaves no step there."""
     smoother = Smoother(level.rings[-1], torch.device("cpu"))
     inside = torch.zeros(level.rings[-1].cells).index_fill_(0, torch.from_numpy(gaps), 1.0)
     weights = inside
     for _ in range(TAPER):
         weights = (weights - smoother.laplacian(weights) / 8) * inside
-    return weights[gaps].square_().clamp_(min=1e-4)
+    return weights[gaps].square_().clamp_(min=1e-4).numpy()
 
 
 def _contrasts(powers: np.ndarray) -> np.ndarray:

@@ -154,8 +154,11 @@ class Gaps:
         covariance = Covariance.of(spectrum, self.spacing, usual.device)
         sizes = self._local_sizes(covariance, data)
         draw = deviations = None
-        if random is not None:
-            mean, scatter = self._draw(covariance, data, spectrum if simulated else None, whole, random)
+        if random is not None and simulated:
+            draw = variable.undo(self._corrected_sky(covariance, spectrum, whole(), sizes, random), targets)
+        elif random is not None:
+            both = data._replace(values=torch.stack([usual, torch.zeros_like(usual)], 2))
+            mean, scatter = descend(covariance, both, targets, None, tick, _normal(random, targets, usual)).unbind(2)
             draw = variable.undo(mean + sizes * scatter, targets)
         if errors:
             mean, variances = krige(covariance, data, targets, None, tick)
@@ -166,14 +169,14 @@ class Gaps:
         return Spread(gaps, draw, deviations, float(values.std()))
 
     def _local_sizes(self, covariance: Covariance, data: Data) -> Tensor:
-        """Return the amplitude [gaps or 1, 1] around each gap cell, at the scale of its distance from the data.
+        """Return the amplitude [gaps, 1], or 1 if it is even, at the scale of each cell's distance from the data.
 
         Mountains make a map rough from cell to cell, and say little of how it differs across a wide gap.
         """
         targets, finest = self.gaps.sites, order_of(self.spacing)
         amplitudes = [estimate_amplitude(covariance, data, AMPLITUDES, self.tick)]
         if amplitudes[0] is None:
-            return data.noise.new_ones((1, 1))
+            return data.noise.new_ones(())
         for octaves in OCTAVES[1:]:
             sparse = data.among(data.sites.ranks <= max(finest - octaves, 0))
             amplitudes.append(estimate_amplitude(covariance, sparse, AMPLITUDES, self.tick))
@@ -185,33 +188,33 @@ class Gaps:
                 logs[used] += shares[used] * np.log(amplitude(targets.vectors[used]))
         return torch.from_numpy(np.exp(logs)).to(data.noise)[:, None]
 
-    def _draw(
-        self,
-        covariance: Covariance,
-        data: Data,
-        spectrum: Spectrum | None,
-        whole: Callable[[], Tensor],
-        random: np.random.Generator,
-    ) -> tuple[Tensor, ...]:
-        """Return the gaps' mean and a draw of the rest, each [gaps, components]. A `spectrum` is simulated whole."""
-        (gaps, targets), usual = self.gaps, data.values[..., 0]
-        if spectrum is None:
-            both = data._replace(values=torch.stack([usual, torch.zeros_like(usual)], 2))
-            return descend(covariance, both, targets, None, self.tick, _normal(random, targets, usual)).unbind(2)
-        # What the data would not tell of another sky is a draw of what they do not tell of this one.
-        other = torch.from_numpy(harmonics.simulate(self.level, spectrum, random)).to(usual.device)
-        both = data._replace(values=torch.stack([usual, other[:, self.heeded.index].T.double()], 2))
-        mean, told = descend(covariance, both, targets, None, self.tick).unbind(2)
-        hidden = other[:, gaps].T
-        if covariance.spin == 2:
-            mean, told = self._without_leakage(whole(), mean), self._without_leakage(other, told)
-        return mean, hidden - told
+    def _corrected_sky(
+        self, covariance: Covariance, spectrum: Spectrum, whole: Tensor, sizes: Tensor, random: np.random.Generator
+    ) -> Tensor:
+        """Return a draw [gaps, components]: a simulated sky, plus the best fill of its difference from the data."""
+        other = torch.from_numpy(harmonics.simulate(self.level, spectrum, random)).to(whole.device)
+        hidden = other[:, self.gaps.index].T
+        if not sizes.dim():
+            return hidden + self._best_fills(covariance, spectrum, whole.sub_(other)[None])[0]
+        mean, told = self._best_fills(covariance, None, torch.stack([whole, other]))
+        return mean + sizes * (hidden - told)
 
-    def _without_leakage(self, whole: Tensor, inside: Tensor) -> Tensor:
-        """Blocks cannot see the largest scales, at which E would turn into B."""
-        filled, gaps = whole.cpu().numpy(), self.gaps.index.cpu().numpy()
-        filled[:, gaps] = inside.T.cpu().numpy()
-        return torch.from_numpy(harmonics.without_leakage(self.level, filled, gaps, self.tick)).to(inside).T
+    def _best_fills(self, covariance: Covariance, spectrum: Spectrum | None, skies: Tensor) -> list[Tensor]:
+        """Return [gaps, components] for each of the `skies` [components, cells]. A `spectrum` must hold everywhere."""
+        values, gaps = skies[..., self.heeded.index].permute(2, 1, 0).double(), self.gaps.index.cpu().numpy()
+        data, fills = Data(self.heeded.sites, values, torch.zeros_like(values[..., 0])), []
+        for sky, inside in zip(
+            skies, descend(covariance, data, self.gaps.sites, None, self.tick).unbind(2), strict=True
+        ):
+            filled = sky.cpu().numpy()
+            filled[:, gaps] = inside.T.cpu().numpy()
+            if covariance.spin == 2:  # blocks cannot see the largest scales, at which E would turn into B
+                filled[:, gaps] = harmonics.without_leakage(self.level, filled, gaps, self.tick)
+            if spectrum is not None:
+                roughness = float(covariance.across_a_cell)
+                filled[:, gaps] = harmonics.without_seams(self.level, filled, gaps, spectrum, roughness, self.tick)
+            fills.append(torch.from_numpy(filled[:, gaps]).to(inside).T)
+        return fills
 
     def _whole(self, read: Reader, variable: _Variable) -> Tensor:
         """Return every cell [components, cells] in a plain `variable`."""
