@@ -129,6 +129,7 @@ function statusOf({ kind, status, wish, progress, message }) {
 
 watch(({ runs, shown, map }) => [runs, shown?.number, map.kind], () => {
   const active = activeRun(), told = active ?? state.shown, waiting = state.runs.filter((run) => run.status === "queued").length;
+  $("#control").hidden = state.map.kind !== "map" && !active;
   $("#start").disabled = state.map.kind !== "map";
   $("#start").textContent = active ? "Queue" : "Start";
   $("#pause").disabled = active?.kind !== "fit" || active.wish === "stop";

@@ -23,6 +23,10 @@ async function fetchFrame({ offsets, index, lon, lat, size }, layers) {
   return Object.fromEntries(layers.map((layer) => [layer, header.texts[layer] ?? next(layer)]));
 }
 
+function layersOf({ map, shown }) {
+  return map.kind !== "map" ? ["Result"] : shown ? LAYERS : ["Original"];
+}
+
 function rememberLook() {
   const { wanted, between } = look;
   remember({ look: { map: state.map.number, view: viewer.view, style: viewer.style, wanted, between } });
@@ -82,9 +86,11 @@ watch(({ map }) => map.number, () => {
   const first = { variable: 0, places: map.axes.map((axis) => Math.floor(axis.count / 2)), step: 0, fill: false };
   Object.assign(look, { wanted: kept?.wanted ?? first, between: kept?.between ?? false });
   makeSliders(map);
-  viewer.open(map.box, map.kind === "map" ? LAYERS : ["Result"]);
+  viewer.open(map.box, layersOf(state));
   if (kept) viewer.arrange(kept.view, kept.style);
 });
+
+watch(layersOf, (layers) => viewer.open(state.map.box, layers));
 
 watch(({ shown, runs }) => [shown?.number, shown?.version, shown?.status, runs.some((run) => run.status === "running")], ([, , , running]) => {
   viewer.live = running;

@@ -135,7 +135,7 @@ class Session:
         if (number, run) != (self.maps[opened]["number"], shown and shown.number):
             return None
         if wanted.layers == ["Original"] or shown is None or not (shown.snapshot or shown.status == "finished"):
-            why = "Press Start to fit this map" if shown is None else _NO_RESULT.get(shown.status, _WAITING)
+            why = "" if shown is None else _NO_RESULT.get(shown.status, _WAITING)
             return make_frame(opened, why, np.zeros(len(opened.info.columns)), dots, wanted)
         with self.worker.turns.guest():
             result: Values | str = shown.snapshot or _NO_RESULT.get(shown.status) or self._result(shown)

@@ -97,11 +97,10 @@ class Panel {
 
   // Mark a position, given as shares of the width and the height, and tell the value there. null clears both.
   point(shares) {
-    this.marker.hidden = !shares;
+    this.marker.hidden = !(shares && this.values);
     this.value.textContent = "";
-    if (!shares) return;
+    if (this.marker.hidden) return;
     Object.assign(this.marker.style, { left: `${100 * shares[0]}%`, top: `${100 * shares[1]}%` });
-    if (!this.values) return;
     const { columns, rows } = this.dots, { low, high, unit } = this.scale;
     const value = this.values[Math.floor(shares[1] * rows) * columns + Math.floor(shares[0] * columns)];
     const digits = Math.max(digitsFor(value, (high - low) / 1000), 3);

@@ -30,8 +30,11 @@ class Viewer {
     this.grid = element("div", { className: "panels" }, ...this.panels.map((panel) => panel.root));
     this.tools = element("div", { className: "tools" }, ...this.makeTools());
     root.append(this.tools, this.grid, element("div", { className: "legend" }, this.position, this.key, this.side));
-    for (const panel of this.panels) this.listen(panel.stage);
-    new ResizeObserver(() => this.move(this.view)).observe(this.grid);
+    const resizing = new ResizeObserver(() => this.move(this.view));
+    for (const { stage } of this.panels) {
+      this.listen(stage);
+      resizing.observe(stage);
+    }
   }
 
   makeTools() {

@@ -11,7 +11,7 @@ import torch
 from ducc0.healpix import ang2vec
 
 from fasthp.io.ordering import pieces
-from fasthp.io.picture import colour_scale, shows_sky
+from fasthp.io.shading import colour_scale, shows_sky
 from fasthp.io.source import Source
 from fasthp.sphere.grids import Angles, Healpix, LatLon, Scattered
 from fasthp.sphere.pixels import containing
