@@ -1,6 +1,7 @@
 """A file that is open in the app: what can be chosen of it, and its values at any pixels."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from fasthp.codec.reader import is_compressed, open_compressed
 from fasthp.errors import InputError
 from fasthp.evaluation.metrics import measure
 from fasthp.field import Field, load_field
+from fasthp.fitting.plan import reading_threads
 from fasthp.io.files import is_model, naming
 from fasthp.io.inputs import find_stored_maps, open_data
 from fasthp.io.source import MapInfo, Source
@@ -170,16 +172,19 @@ class HeldStep:
 
     def __init__(self, source: Source) -> None:
         info, self._stride = source.info, _stride(source)
-        self.counts = np.zeros(len(info.columns), np.int64)
         # A last row of NaN answers for the tiles that the map does not list.
         self._values = np.empty((len(info.columns), len(source.tiles) + 1, TILE // self._stride), info.read_dtype)
         self._values[:, -1] = np.nan
         self._rows = np.full(tile_count(info.npix), len(source.tiles))
         self._rows[source.tiles] = np.arange(len(source.tiles))
-        for start, stop in source.blocks():
-            values = source.read(start, stop)
-            self._values[:, start:stop] = values[:, :, :: self._stride]
-            self.counts += [np.count_nonzero(column == column) for column in values]
+
+        def hold(block: tuple[int, int]) -> list[int]:
+            values = source.read(*block)
+            self._values[:, slice(*block)] = values[:, :, :: self._stride]
+            return [int(np.count_nonzero(column == column)) for column in values]
+
+        with ThreadPoolExecutor(reading_threads()) as pool:
+            self.counts = np.sum([[0] * len(info.columns), *pool.map(hold, source.blocks())], 0)
 
     def at(self, pixels: np.ndarray, columns: slice) -> np.ndarray:
         places = (self._rows[pixels // TILE] * TILE + pixels % TILE) // self._stride

@@ -19,7 +19,7 @@ _WORDS = {
     "nside_grid": "Nside {}",
     "grid_rows": "{} rows",
     "max_size": "at most {}",
-    "bpp": "compressor, {:g} bits",
+    "bpp": "compressor, {:g} bit/value",
     "width": "width {}",
     "depth": "depth {}",
     "epochs": "{} passes",

@@ -12,7 +12,7 @@ from matplotlib import colormaps
 from fasthp.io.files import format_size
 
 SCRIPTS = "basics.js", "projection.js", "panel.js", "viewer.js"  # in the order that a page loads them
-PALETTES = "viridis", "RdBu_r", "PuOr_r"
+PALETTES = "viridis", "RdBu_r", "PRGn"
 
 
 @cache

@@ -2,7 +2,8 @@
 "use strict";
 
 const LAYERS = ["Original", "Result", "Error"];
-const HURRIED_MS = 45; // for a frame while the view moves or a fit runs
+const HURRIED_MS = 45; // for a frame while the view moves
+const LIVE_MS = 25; // for one of a running fit, which waits meanwhile
 const CALM_MS = 700; // for one that stays
 const SETTLING_MS = 160;
 const COARSEST_STEP = 4; // CSS pixels between dots
@@ -150,16 +151,18 @@ class Viewer {
       if (apart) this.stale.delete("Original");
       else this.stale.clear();
       if (!panels.length || !this.grid.clientWidth) continue;
-      const took = await this.draw(apart ? panels.slice(0, 1) : panels, this.hurried || (this.live && !apart));
+      const allowed = this.hurried ? HURRIED_MS : this.live && !apart ? LIVE_MS : CALM_MS;
+      const took = await this.draw(apart ? panels.slice(0, 1) : panels, allowed);
       if (this.live && this.hurried) await sleep(Math.min(took, HURRIED_MS));
     } while (this.stale.size);
   }
 
-  async draw(panels, quickly) {
-    const began = performance.now();
+  // The dots are as fine as `allowed` milliseconds afford.
+  async draw(panels, allowed) {
+    const began = performance.now(), quickly = allowed < CALM_MS;
     const drawn = (this.drawn ??= { projection: this.projection(), dots: new Map() });
     const area = drawn.projection.width * drawn.projection.height;
-    const affordable = Math.sqrt((area * this.msAPixel) / (quickly ? HURRIED_MS : CALM_MS));
+    const affordable = Math.sqrt((area * this.msAPixel) / allowed);
     const finest = Math.max(quickly ? 1 : 1 / devicePixelRatio, Math.sqrt(area / MOST_DOTS));
     const step = Math.ceil(4 * Math.max(finest, Math.min(affordable, quickly ? COARSEST_STEP : 1))) / 4;
     if (!drawn.dots.has(step)) drawn.dots.set(step, drawn.projection.dots(step));

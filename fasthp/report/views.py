@@ -106,5 +106,5 @@ def colour_scales(originals: np.ndarray, reach: float, unit: str) -> dict[str, d
     """Return a viewer's scale for each layer. The original and the result share one, and errors go up to `reach`."""
     palette, low, high = colour_scale(originals)
     shared, reach = {"palette": palette, "low": low, "high": high, "unit": unit}, reach or high - low
-    errors = {"palette": "PuOr_r", "low": -reach, "high": reach, "unit": unit}
+    errors = {"palette": "PRGn", "low": -reach, "high": reach, "unit": unit}
     return {"Original": shared, "Result": shared, "Error": errors}

@@ -31,8 +31,8 @@ def test_the_page_is_true_offline_by_keyboard_and_on_a_phone(tmp_path):
         by_time = page.locator("figure", has_text="Error by time")
         assert "Feb 28" in by_time.text_content() and "maximum" in by_time.text_content()
 
-        red, _, blue = colours(page, "Error").T
-        assert (red > blue).mean() == pytest.approx((red < blue).mean(), abs=0.05)  # the error's mean is zero
+        red, green, _ = colours(page, "Error").T
+        assert (red > green).mean() == pytest.approx((red < green).mean(), abs=0.05)  # the error's mean is zero
         assert page.locator(".key").is_visible() and UNIT in panel(page, "Error").locator(".bar").get_attribute(
             "aria-label"
         )
