@@ -67,7 +67,7 @@ class Spline(Bands):
         with running_on(self.device):
             for field, table in enumerate(self.table.split(1)):
                 if field not in linear:
-                    self._prepare(table, pyramid_of(one_level_of(levels, COARSENESS), self.device))
+                    self._prepare(table, values[:, field], pyramid_of(one_level_of(levels, COARSENESS), self.device))
 
     def __call__(self, points: Points) -> Tensor:
         """Return [fields, n], differentiably if directions ask for it."""
@@ -120,7 +120,7 @@ class Spline(Bands):
             self.backend.lookup(values, pyramid.stencils, Directions(*chart.on_lattice(indices)), None, there)
         self.table[:, cells, PIXEL] = there.where(folded, values[cells].T)
 
-    def _prepare(self, table: Tensor, coarse: Pyramid) -> None:
+    def _prepare(self, table: Tensor, pixels: Tensor, coarse: Pyramid) -> None:
         """Work out one field's other columns from its pixels. Two of them hold H and HH meanwhile."""
         size, once, twice = self.backend.batch_size, BLURRED, MARGIN
         runs = list(
@@ -149,7 +149,7 @@ class Spline(Bands):
             terms = torch.stack([cells[:, once], cells[:, twice], cells[:, twice] - blurred(twice, cells, samples)])
             cells[:, COEFFICIENT] = cells[:, PIXEL] + terms.mul_(local(multiples, cells, on_coarse)).sum(0)
         # With no margin beyond the extremes, the surface stays within the range of the data.
-        low, high = table[0, :, PIXEL].amin(), table[0, :, PIXEL].amax()
+        low, high = pixels.aminmax()
         for cells, samples, on_coarse in runs:
             cells[:, BLURRED] = blurred(COEFFICIENT, cells, samples)
             inside = torch.minimum(cells[:, PIXEL] - low, high - cells[:, PIXEL])

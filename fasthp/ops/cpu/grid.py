@@ -78,8 +78,12 @@ def runs(samples: Samples) -> int:
     return -(-samples.size // RUN)
 
 
+def unset_places(count: int) -> Located:
+    return np.empty(count, np.uint32), np.empty(count, np.float32), np.empty(count, np.int64)
+
+
 def locate(edges: Tensor, samples: Samples) -> Located:
-    places = np.empty(samples.size, np.uint32), np.empty(samples.size, np.float32), np.empty(samples.size, np.int64)
+    places = unset_places(samples.size)
     if isinstance(samples, Directions):
         run(_locate_directions, runs(samples), *places, edges, *samples)
     else:
@@ -111,11 +115,11 @@ def _locate_directions(
 ) -> None:
     for run_index in tasks:
         part = slice(run_index * RUN, (run_index + 1) * RUN)
-        _locate_run((band[part], position[part], longitude[part]), edges, theta[part], phi[part])
+        locate_run((band[part], position[part], longitude[part]), edges, theta[part], phi[part])
 
 
 @serial
-def _locate_run(places: Located, edges: Array, theta: Array, phi: Array) -> None:
+def locate_run(places: Located, edges: Array, theta: Array, phi: Array) -> None:
     band, position, longitude = places
     band[:], count = 0, len(edges) - 1
     while count > 1:  # all the binary searches go in step, so that none waits for its own last load
@@ -163,14 +167,17 @@ def _locate_pixels(
     rings: Array,
     nested_order: int,
 ) -> None:
+    ring = origin = end = 0
     for i in range(tasks.start * RUN, min(tasks.stop * RUN, len(band))):
         tile = i >> tile_bits
         pixel = ((tiles[uint64(tile)] - tile) << tile_bits) + i
         if nested_order >= 0:
             ring, half_cells = _nested_to_ring(pixel, nested_order)
         else:
-            ring = _last_not_above(rings[0], rings.shape[1], 2 * pixel)
-            half_cells = 2 * pixel - rings[0, ring]
+            if not origin <= 2 * pixel < end:  # most are on the last one's ring
+                ring = _last_not_above(rings[0], rings.shape[1], 2 * pixel)
+                origin, end = rings[0, ring], rings[0, ring + 1] if ring + 1 < rings.shape[1] else 1 << 62
+            half_cells = 2 * pixel - origin
         at = uint64(min(max(ring, 0), rings.shape[1] - 1))  # a tile may reach past the end of a map
         band[i] = rings[1, at] >> FRACTION_BITS
         position[i] = np.float32(rings[1, at] & FRACTION_MASK) * FRACTION_UNIT
