@@ -12,8 +12,8 @@ from fasthp.errors import require_choice
 from fasthp.kernels.operands import Directions
 from fasthp.ops.geometry import Pixels, Points, directions
 from fasthp.sphere.chart import chart_of
-from fasthp.sphere.grids import Curvilinear, Grid, Healpix, LatLon, Reduced, Scattered, same_pixels
-from fasthp.sphere.pixels import angles_of, containing, unit_vectors, within_pixels
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, Healpix, LatLon, Reduced, Scattered, same_pixels
+from fasthp.sphere.pixels import angles_of, containing, ring2nest, unit_vectors, within_pixels
 
 Reader = Callable[[Points], Tensor]  # gives [columns, n], NaN where the field has no value
 SAME_AREA = 1e-6  # the share by which two grids' areas with values may differ, if they are to have one total
@@ -41,7 +41,14 @@ def is_coarser(target: Grid, own: Grid) -> bool:
 
 def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Means:
     """Return the mean of the field over each pixel, or over the part of it that has values."""
-    rows, columns = _subdivisions(own, pixels.grid)
+    grid = pixels.grid
+    if pixels.size > grid.size:  # those past the end of a small map would be most of the work
+        every = pixels._replace(tiles=torch.arange(grid.size, device=pixels.tiles.device), tile_size=1)
+        return Means(*(part[:, pixels.numbers()] for part in pixel_means(read, own, every, batch_size)))
+    if isinstance(own, Healpix) and isinstance(grid, Healpix) and own.stored_nest and are_nested(own, grid):
+        means = _means_of_children(read, own, pixels, batch_size)
+        return Means(means, means.new_zeros(()).expand(means.shape))  # they miss nothing, so they need no room
+    rows, columns = _subdivisions(own, grid)
     side = min(rows, max(batch_size // columns, 1))  # rows of parts that are read together
     pieces = []
     for numbers in pixels.numbers().split(max(batch_size // (side * columns), 1)):
@@ -50,11 +57,29 @@ def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Mea
             parts, weights = _parts(own, some, range(first, min(first + side, rows)), rows, columns)
             values = read(parts).unflatten(1, (len(numbers), -1))
             extremes += [values.amin(2), values.amax(2)]
-            sums.append(torch.stack([(values.double() * weights).nansum(2), (values.isfinite() * weights).sum(2)]))
+            sums.append(torch.stack([(values.double() * weights).nansum(2), (~values.isnan() * weights).sum(2)]))
         (total, weight), (low, high) = torch.stack(sums).sum(0), torch.stack(extremes).aminmax(dim=0)
         mean = total / weight
         pieces.append(torch.stack([mean, torch.minimum(high - mean, mean - low).nan_to_num(0.0).clamp(min=0)]))
     return Means(*torch.cat(pieces, 2))
+
+
+def _means_of_children(read: Reader, own: Healpix, pixels: Pixels, batch_size: int) -> Tensor:
+    """In NESTED order, a coarser pixel is a run of the field's own."""
+    assert isinstance(pixels.grid, Healpix)
+    children = own.size // pixels.grid.size
+    if pixels.nested and pixels.grid.size % pixels.tile_size == 0:
+        runs, length = pixels.tiles, pixels.tile_size * children
+    else:
+        runs, length = pixels.numbers() if pixels.nested else ring2nest(pixels.grid.nside, pixels.numbers()), children
+    size, group = min(length, TILE), min(children, TILE)
+    tiles = (runs[:, None] * (length // size) + torch.arange(length // size, device=runs.device)).flatten()
+    ones, sums = torch.ones(group, dtype=torch.float64, device=runs.device), []
+    for some in tiles.split(batch_size // size):
+        values = read(Pixels(own, some, size)).unflatten(1, (-1, group))
+        sums.append(torch.stack([values.nan_to_num(0.0), ~values.isnan()]).double() @ ones)
+    total, count = torch.cat(sums, 2).unflatten(2, (-1, children // group)).sum(3)
+    return total / count
 
 
 def integrals(values: Tensor, pixels: Pixels) -> Tensor:
@@ -153,8 +178,8 @@ def _parts(own: Grid, pixels: Pixels, chosen: range, rows: int, columns: int) ->
         )
         theta = torch.lerp(edges[row], edges[row + 1], down)
         phi = directions(pixels).phi[:, None, None] + (across - 0.5) * torch.from_numpy(steps).to(device)[row]
-        theta, phi = torch.broadcast_tensors(theta, phi)
-        return Directions(theta.flatten(), phi.flatten()), theta.sin().flatten(1)
+        theta, phi, weights = torch.broadcast_tensors(theta, phi, theta.sin())
+        return Directions(theta.flatten(), phi.flatten()), weights.flatten(1)
     assert isinstance(grid, Healpix)
     centres, equal = directions(pixels), across.new_ones(())
     theta, phi = (angle.flatten() for angle in within_pixels(grid.nside, *centres, down, across))

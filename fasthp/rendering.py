@@ -4,6 +4,7 @@ import math
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
@@ -68,7 +69,7 @@ class Rendering(Source):
     def __init__(
         self, field: Readable, info: MapInfo, time: float | None, choice: Choice, fill_gaps: bool, pixels: str | None
     ) -> None:
-        self._choice = choice
+        self._choice, self._ring_order = choice, False
         self.info, self._field, self._time, self._fill_gaps = info, field, time, fill_gaps
         self._own, kinds = field.info.grid, [meaning.kind for meaning in field.meanings]
         self._means = are_means(self._own, info.grid, pixels)
@@ -77,9 +78,14 @@ class Rendering(Source):
         self._unblended = [place for place, kind in enumerate(kinds) if kind in ("class", "angle")]
         self._placed = info.grid.mesh.placed.ravel() if regridded and isinstance(info.grid, Curvilinear) else None
 
+    def along_rings(self) -> Source | None:
+        other = copy(self)
+        other._ring_order = True
+        return None if self.info.partial else other
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        tiles = torch.tensor(self.tiles[start:stop], device=self._field.device)
-        pieces = (Pixels(self.info.grid, piece, TILE) for piece in tiles.split(self._field.batch_size // TILE))
+        tiles = torch.tensor(self.tiles[start:stop], device=self._field.device).split(self._field.batch_size // TILE)
+        pieces = (Pixels(self.info.grid, piece, TILE, ring_order=self._ring_order) for piece in tiles)
         values = torch.cat([self.values(pixels) for pixels in pieces], 1).cpu().numpy()
         values = values.reshape(len(values), -1, TILE)
         values[:, -1, self.info.npix - self.tiles[stop - 1] * TILE :] = np.nan

@@ -351,6 +351,10 @@ class Source(ABC):
         pixels, values = self.read_pixels(start, stop)
         return pixels, [_as_dtype(row, np.dtype(c.dtype)) for row, c in zip(values, self.info.columns, strict=True)]
 
+    def along_rings(self) -> "Source | None":
+        """Return a whole HEALPix map with its pixels numbered in RING order, if it is as quick to read that way."""
+        return None
+
     def at(self, step: int) -> "Source":
         """Return the map of one time step. A map with no times has one step: itself."""
         return self

@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from fasthp.kernels.operands import FIXED_POINT_UNIT, Directions, Samples
 from fasthp.ops.backend import backend_for, large_zeros, running_on
-from fasthp.ops.geometry import Points, pyramid_of, wants_gradient
-from fasthp.sphere.grids import Rings
-from fasthp.sphere.levels import Levels
+from fasthp.ops.geometry import Pixels, Points, pyramid_of, wants_gradient
+from fasthp.sphere.grids import TILE, Healpix, Rings
+from fasthp.sphere.levels import HealpixLevels, Levels
+from fasthp.sphere.pixels import tiles_to_ring
 
 
 class DirectGrid:
@@ -24,12 +25,23 @@ class DirectGrid:
 
     def __call__(self, points: Points) -> Tensor:
         """Return [outputs, n]."""
+        if isinstance(points, Pixels) and (cells := self._cells_of(points)) is not None:
+            return self.table.squeeze(1).index_select(0, cells).view(-1, self.outputs).T.contiguous()
         samples = self.pyramid.samples(points)
         if isinstance(samples, Directions) and wants_gradient(samples, self.table):
             from fasthp.ops.autograd import interpolate
 
             return interpolate(self.table, self.pyramid.stencils, *samples).unflatten(0, (-1, self.outputs)).sum(0)
         return self.at(samples)
+
+    def _cells_of(self, pixels: Pixels) -> Tensor | None:
+        """Return the rows of the table, if it is a whole HEALPix map and these are its pixels."""
+        grid = pixels.grid
+        if not (isinstance(grid, Healpix) and self.levels == HealpixLevels((grid.nside,))):
+            return None
+        if not pixels.nested:
+            return pixels.numbers()
+        return tiles_to_ring(grid.nside, pixels.tiles) if pixels.tile_size == TILE <= grid.nside**2 else None
 
     def at(self, samples: Samples) -> Tensor:
         sums = self.table.new_empty((self.outputs, samples.size))

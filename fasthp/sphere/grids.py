@@ -29,6 +29,7 @@ Integers = TypeVar("Integers", np.ndarray, "Tensor")
 TURN = 1 << 20
 REGION_MARGIN = 3  # cells and rings kept around a region, so that its stencils are whole
 TILE = 256  # consecutive pixels, in storage order, that are read and drawn together
+TILE_SIDE = 16  # of a NESTED one, which is a square
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Between directions and the pixels of any grid, in torch operations so that they run on any device."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from fasthp.sphere.chart import chart_of
-from fasthp.sphere.grids import SLACK, Curvilinear, Gridded, Healpix, Reduced, even_bits, healpix_rings
+from fasthp.sphere.grids import SLACK, TILE, TILE_SIDE, Curvilinear, Gridded, Healpix, Reduced, even_bits, healpix_rings
 
 
 def ang2pix(nside: int, theta: Tensor, phi: Tensor, *, nest: bool) -> Tensor:
@@ -40,6 +41,31 @@ def nested_to_ring(nside: int, pixels: Tensor) -> tuple[Tensor, Tensor]:
     ring = (face // 4 + 2) * nside - x - y - 1
     quarter = torch.minimum(ring, 4 * nside - ring).clamp_(max=nside)
     return ring - 1, ((2 * (face % 4) + (face // 4 != 1)) * quarter + x - y) % (8 * quarter)
+
+
+def tiles_to_ring(nside: int, tiles: Tensor) -> Tensor:
+    """Return the RING numbers [tiles * TILE] of the pixels of NESTED tiles, in int32. Nside is at least TILE_SIDE.
+
+    A tile is a square whose diagonals are runs along rings, so only their starts need working out.
+    """
+    face, inside = tiles // (nside**2 // TILE), tiles * TILE % nside**2
+    x, y = even_bits(inside), even_bits(inside >> 1)
+    starts, quarters, order = _ring_tables(nside, tiles.device)
+    steps = torch.arange(2 * TILE_SIDE - 1, dtype=torch.int32, device=tiles.device)
+    ring = ((face // 4 + 2) * nside - x - y - 2).int()[:, None] - steps
+    start, quarter = (table.index_select(0, ring.flatten()).view_as(ring) for table in (starts, quarters))
+    west = ((2 * (face % 4) + (face // 4 != 1)).int()[:, None] * quarter + (x - y).int()[:, None] - steps) >> 1
+    cells = west.unfold(1, TILE_SIDE, 1).contiguous().add_(steps[:TILE_SIDE])  # [tiles, y, x]
+    cells.bitwise_and_(4 * nside - 1).add_(start.unfold(1, TILE_SIDE, 1))  # only the longest rings wrap in a tile
+    return cells.flatten(1).gather(1, order.expand(len(tiles), -1)).flatten()
+
+
+@lru_cache(maxsize=4)
+def _ring_tables(nside: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each ring's first pixel and a quarter of its length, and the place of each pixel in its tile's square."""
+    rings, inside = healpix_rings(nside), torch.arange(TILE, device=device)
+    start, quarter = (torch.from_numpy(column).to(device, torch.int32) for column in (rings.start, rings.count // 4))
+    return start, quarter, even_bits(inside >> 1) * TILE_SIDE + even_bits(inside)
 
 
 def within_pixels(nside: int, theta: Tensor, phi: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
