@@ -56,7 +56,11 @@ def test_the_climate_scientists_page(docs):
 
 
 def test_the_researchers_page(docs):
-    assert run_examples(docs / "research.md")["loss"] < 0.01
+    names = run_examples(docs / "research.md")
+    places = names["theta"], names["phi"]
+    assert names["loss"] < 0.01
+    assert (names["solution"](*places).sum(1) - places[0].sin() * places[1].cos()).abs().max() < 0.1
+    assert (names["module"](*places) - names["measured"]).abs().max() < 0.05
     score = json.loads(Path("default.json").read_text())["fields"]["T"]
     assert score["holdout_rmse"] < score["baseline_rmse"]
 

@@ -17,6 +17,7 @@ from fasthp.errors import InputError, Interrupted, Stopped
 from fasthp.field import Field
 from fasthp.models.file import read_tensors, write_tensors
 from fasthp.ops.backend import phase
+from fasthp.ops.threads import share_cores
 from fasthp.progress import Progress
 
 SECONDS_BETWEEN_CHECKPOINTS = 300.0
@@ -58,6 +59,7 @@ class Monitor:
 
     def advance(self, pixels: int = 0, **news: Any) -> None:
         """`news` are fields of the event. All but its note hold for the rest of the stage."""
+        share_cores()
         news = {"done": self._event.done + pixels, "note": "", **news}
         self._event = replace(self._event, **news)
         wishes = [observer(self._event) for observer in self._observers]

@@ -1,6 +1,6 @@
 """A fitted field as a torch module, to be trained further under any loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -105,7 +105,7 @@ def _models(contents: Contents) -> list[Any]:
     return [keyframe.model for keyframe in contents.predictor.keyframes]
 
 
-def _with_models(contents: Contents, models: list[Model]) -> Contents:
+def _with_models(contents: Contents, models: Sequence[Model]) -> Contents:
     keyframes = [old._replace(model=model) for old, model in zip(contents.predictor.keyframes, models, strict=True)]
     return replace(contents, predictor=replace(contents.predictor, keyframes=keyframes))
 
