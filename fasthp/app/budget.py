@@ -1,17 +1,17 @@
 """The settings that the page may give, those that it starts with, and what they cost."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from fasthp.app.maps import Opened
+from fasthp.app.maps import Opened, held_step
 from fasthp.errors import InputError
 from fasthp.fitting.plan import Design, make_plan
 from fasthp.fitting.settings import Settings, finest_level, flag
 from fasthp.io.source import Source
-from fasthp.models.file import verbatim_bytes
+from fasthp.models.file import bytes_beside_tensors, verbatim_bytes
 from fasthp.sphere.grids import Healpix, LatLon, Scattered
 from fasthp.sphere.levels import HealpixLevels
 
@@ -57,26 +57,40 @@ def grid_menus(source: Source) -> dict[str, list[int]]:
     return menus
 
 
-def default_options(opened: Opened, menus: Mapping[str, list[int]]) -> Options:
+def default_options(opened: Opened, menus: Mapping[str, list[int]], device: torch.device) -> Options:
     """On its own grid a map is exact at once. One that is half as fine has something to learn."""
     grid = opened.info.grid
     options: Options = {"holdout": HOLDOUT} if grid.size <= MOST_HELD_OUT_PIXELS else {}
+    if isinstance(grid, Scattered):
+        return options
     if isinstance(grid, Healpix) and menus.get("nside_grid"):
         return options | {"nside_grid": menus["nside_grid"][0]}
     if isinstance(grid, LatLon) and len(menus.get("grid_rows", ())) > 1:
         return options | {"grid_rows": menus["grid_rows"][1]}
-    return options if isinstance(grid, Scattered) else options | {"max_size": size_for(opened, DEFAULT_BITS)}
+    return next(iter(within_bits(opened, options, [DEFAULT_BITS], device)), options)
 
 
-def size_for(opened: Opened, bits: float) -> str:
-    return f"{float(f'{bits * opened.counts.sum() / 8000:.3g}'):g}kB"
+def within_bits(opened: Opened, options: Options, bits: Iterable[float], device: torch.device) -> list[Options]:
+    """Return the options with a size of so many bits a value, for each size that some model is small enough for."""
+    assert opened.original is not None
+    possible = []
+    for each in bits:
+        sized = options | {"max_size": f"{float(f'{each * opened.counts.sum() / 8000:.3g}'):g}kB"}
+        with suppress(InputError):
+            make_plan(opened.original, Settings(**sized, device=device))
+            possible.append(sized)
+    return possible
 
 
 def cost(source: Source, options: Options, device: torch.device) -> dict[str, Any]:
-    """Return what the plan says of the model. Its file also holds a record and the masks."""
+    """Return what the plan says of the model. The size of its masks is judged by the first step."""
     plan = make_plan(source, Settings(**options, device=device))
     shape = plan.method.architecture
+    first, steps = held_step(source, 0), source.info.steps
+    run_ends, has_gaps = steps * int(first.run_ends.sum()), (first.counts < source.info.npix).any()
+    masks = 1 if plan.info.axes and not has_gaps else steps * len(plan.info.columns)
     size = Design(plan.method, plan.precision, plan.models).stored_bytes
+    size += bytes_beside_tensors(plan.info, shape, plan.meanings, masks, run_ends + 2 * masks)
     return {
         "parameters": plan.models * shape.parameters,
         "bytes": size + verbatim_bytes(plan.verbatim.values(), plan.info),

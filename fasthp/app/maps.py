@@ -178,13 +178,15 @@ class HeldStep:
         self._rows = np.full(tile_count(info.npix), len(source.tiles))
         self._rows[source.tiles] = np.arange(len(source.tiles))
 
-        def hold(block: tuple[int, int]) -> list[int]:
+        def hold(block: tuple[int, int]) -> np.ndarray:
             values = source.read(*block)
             self._values[:, slice(*block)] = values[:, :, :: self._stride]
-            return [int(np.count_nonzero(column == column)) for column in values]
+            known = (values == values).reshape(len(values), -1)
+            return np.array([[np.count_nonzero(row) for row in part] for part in (known, np.diff(known))])
 
         with ThreadPoolExecutor(reading_threads()) as pool:
-            self.counts = np.sum([[0] * len(info.columns), *pool.map(hold, source.blocks())], 0)
+            # Of each column: its valid values, and about how often they begin or end.
+            self.counts, self.run_ends = sum(pool.map(hold, source.blocks()), np.zeros((2, len(info.columns)), int))
 
     def at(self, pixels: np.ndarray, columns: slice) -> np.ndarray:
         places = (self._rows[pixels // TILE] * TILE + pixels % TILE) // self._stride

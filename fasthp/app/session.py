@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fasthp.app.budget import SWEPT_BITS, Options, cost, default_options, grid_menus, read_options, size_for
+from fasthp.app.budget import SWEPT_BITS, Options, cost, default_options, grid_menus, read_options, within_bits
 from fasthp.app.folder import Folder, save
 from fasthp.app.frames import Dots, Frame, Wanted, make_frame
 from fasthp.app.maps import Choice, Opened, Values, open_result
@@ -19,6 +19,7 @@ from fasthp.fitting.settings import Settings
 from fasthp.io.source import Source
 from fasthp.io.table import UnknownOrderingError
 from fasthp.report.writing import write_report
+from fasthp.sphere.grids import Scattered
 
 DEMO = "demo_sky.fits"
 _NO_RESULT = {"failed": "This run failed", "cancelled": "This run was stopped before it had a result"}
@@ -75,13 +76,17 @@ class Session:
         """Fit at several sizes, and compress to the same. The compressor sees every pixel, so the fits do too."""
         replaced = ("nside_grid", "grid_rows", "max_size", "precision", "holdout")
         options = self._checked({name: value for name, value in form.items() if name not in replaced})
-        for bits in SWEPT_BITS:
-            self._submit("fit", options | {"max_size": size_for(self.opened, bits)})
-        share = self.opened.counts.sum() / (
-            len(self.opened.info.columns) * self.opened.info.steps * self.opened.info.npix
-        )
-        for bits in SWEPT_BITS:
-            self._submit("compression", {"bpp": float(f"{bits * (1 if self.opened.info.partial else share):.3g}")})
+        opened, info = self.opened, self.opened.info
+        with self.worker.turns.guest():
+            fits = within_bits(opened, options, SWEPT_BITS, self.device)
+        for sized in fits:
+            self._submit("fit", sized)
+        if not isinstance(info.grid, Scattered):
+            share = 1 if info.partial else opened.counts.sum() / (len(info.columns) * info.steps * info.npix)
+            for bits in SWEPT_BITS:
+                self._submit("compression", {"bpp": float(f"{bits * share:.3g}")})
+        if not fits:
+            raise InputError(f"no model of this map is as small as {max(SWEPT_BITS):g} bits a value")
 
     def pause(self) -> None:
         self._wish("pause")
@@ -153,7 +158,7 @@ class Session:
         with self.worker.turns.guest():
             opened = Opened(choice, path, mask, self.device)
         grids = grid_menus(opened.original) if opened.original else {}
-        defaults = default_options(opened, grids) if opened.original else {}
+        defaults = default_options(opened, grids, self.device) if opened.original else {}
         self.maps[opened] = {"number": next(self._map_numbers), "grids": grids, "defaults": defaults}
         if opened.original is None:
             run = Run(next(self._numbers), opened, "file", {}, Path(path))

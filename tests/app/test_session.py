@@ -24,7 +24,7 @@ def test_a_watched_fit_equals_the_commands_and_the_pythons(app, folder, sky):
     run = app.finished()["shown"]
     app.do("export", kind="result", name="app.safetensors", run=run["number"])
     own = load_field("app.safetensors", "cpu")
-    assert plan["parameters"] == own.parameters and plan["bytes"] == pytest.approx(run["size"], abs=4000)
+    assert plan["parameters"] == own.parameters and plan["bytes"] == pytest.approx(run["size"], abs=1500)
     assert run["rmse"] == pytest.approx(rms(own.render() - sky), rel=1e-4)
 
     main([*shlex.split(run["command"])[1:], "--device", "cpu"])
@@ -77,7 +77,8 @@ def test_points_native_grids_models_and_compressed_files_open(app, sky):
         "lat": (("y", "x"), lat, {"units": "degrees_north"}),
     }
     xr.Dataset({"v": (("y", "x"), 30 * row + column)}, coordinates).to_netcdf("curved.nc")
-    assert not app.do("open", file="curved.nc")["map"]["box"]["whole"]
+    about = app.do("open", file="curved.nc")["map"]
+    assert not about["box"]["whole"] and app.do("plan", form=about["defaults"])
     np.testing.assert_array_equal(app.frame(lon.ravel(), lat.ravel(), "Original"), np.arange(600))
     assert np.isnan(app.frame([100], [0], "Original"))
 
