@@ -15,8 +15,7 @@ import torch
 
 SECONDS_BETWEEN_LOOKS = 0.05
 SECONDS_OF_SLEEPING = 1.0  # after the cores were last seen to be contended
-USUAL_PREEMPTIONS, USUAL_PREEMPTIONS_A_THREAD = 40, 5  # a second; a thread that shares its core has hundreds
-FEWEST_PREEMPTIONS = 2
+USUAL_PREEMPTIONS, USUAL_PREEMPTIONS_A_THREAD = 100, 5  # a second; a thread that shares its core has hundreds
 STARVED = 0.8  # cores, for the whole process
 SLICE = 0.003  # seconds: about how long a thread that is woken then waits for a core
 SOFT_PAUSE = 1
@@ -58,20 +57,19 @@ class _Watch:
         self._looking = threading.Lock()
         self._sleepers: _Sleepers | None = None
         self._time, self._usage = time.monotonic(), _usage()
-        self.starved = False
+        self._contended = self.starved = False
 
     def look(self) -> None:
         if time.monotonic() - self._time < SECONDS_BETWEEN_LOOKS:
             return
         with self._looking:
-            then, before, threads = self._time, self._usage, torch.get_num_threads()
-            self._time, self._usage = time.monotonic(), _usage()
-            seconds, preemptions = (now - old for now, old in zip(self._usage, before, strict=True))
-            usual = USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads
-            # By the time that it ran, or a process that seldom has a core would seldom lose one.
-            contended = threads > 1 and preemptions > max(usual * seconds / threads, FEWEST_PREEMPTIONS)
-            self.starved = contended and seconds < STARVED * (self._time - then)
-            if contended:
+            self._time, usage, threads = time.monotonic(), _usage(), torch.get_num_threads()
+            seconds, ran, preemptions = (now - old for now, old in zip(usage, self._usage, strict=True))
+            if ran >= SECONDS_BETWEEN_LOOKS * min(threads, 4):  # less would be too few preemptions to judge by
+                usual = (USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads) * ran / threads
+                self._usage, self._contended = usage, preemptions > usual
+                self.starved = self._contended and ran < STARVED * seconds
+            if self._contended and threads > 1:
                 self._keep_sleepers(_openmp.omp_get_num_procs() + 1 - threads)
 
     def _keep_sleepers(self, count: int) -> None:
@@ -87,9 +85,9 @@ class _Watch:
                 self._sleepers.dismiss()
 
 
-def _usage() -> tuple[float, int]:
-    """Return the seconds that this process has run, and how often one of its threads was taken off a core."""
-    return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+def _usage() -> tuple[float, float, int]:
+    """Return the clock, the seconds that this process has run, and how often a thread of it was taken off a core."""
+    return time.monotonic(), time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _end_team() -> None:

@@ -55,7 +55,7 @@ def test_a_sleeping_team_outnumbers_the_cores_only_while_they_are_contended(two_
     cores = len(os.sched_getaffinity(0))
     if cores < 2:
         pytest.skip("two threads on one core never spin")
-    monkeypatch.setattr(threads, "_usage", iter([(0, 0), (1, preemptions)]).__next__)
+    monkeypatch.setattr(threads, "_usage", iter([(0, 0, 0), (1, 1, preemptions)]).__next__)
     monkeypatch.setattr(threads, "SECONDS_BETWEEN_LOOKS", 0)
     before = {thread.id for thread in psutil.Process().threads()}
 
