@@ -13,34 +13,49 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fasthp.codec.lanes import (
+    LANES,
+    Lanes,
+    exponent_and_mantissa,
+    floor,
+    four_columns,
+    in_all_lanes,
+    load,
+    store,
+    two_to_the,
+    where,
+)
 from fasthp.compiling import cached_jit, digest_of
 
 Array = np.ndarray
-_COMPILED = "arithmetic", "bits", "joint", "network", "phases", "scan"
+_COMPILED = "arithmetic", "bits", "joint", "lanes", "network", "phases", "scan"
 _DIGEST = digest_of(Path(__file__).with_name(f"{name}.py") for name in _COMPILED)
 # Kernels allocate nothing, so they can do without reference counts.
-kernel = cached_jit(_DIGEST, nogil=True, _nrt=False)
-inline = cached_jit(_DIGEST, _nrt=False, forceinline=True)
+kernel = cached_jit(_DIGEST, nogil=True, _nrt=False, forceinline=True)
+# Only compiled code can call these. They compile much faster for it.
+_INNER: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+routine: Any = numba.njit(**_INNER)
+inline: Any = numba.njit(forceinline=True, **_INNER)
 
-# The tile's shape changes the speed only: each sum is taken in the same order.
+# A tile's shape changes the speed only: each sum is taken in the same order.
 _WIDE = numba.config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f")
-ROWS, COLUMNS = (8, 32) if _WIDE else (4, 16)
-LANES = 16
+ROWS, COLUMNS = (8, 2 * LANES) if _WIDE else (4, LANES)
+_IN_ORDER = np.arange(LANES)
 
 
-def _in_all_lanes(builder: Any, vector: Any, value: Any) -> Any:
-    lanes = builder.insert_element(vector(None), value, ir.IntType(64)(0))
-    return builder.shuffle_vector(lanes, lanes, ir.VectorType(ir.IntType(32), vector.count)(None))
+def aligned_zeros(*shape: int, dtype: Any = np.float32) -> Array:
+    """Return an array that starts on a cache line, as wide vectors are slow across two."""
+    memory = np.zeros(np.dtype(dtype).itemsize * int(np.prod(shape)) + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
-@intrinsic
-def _add_tile(_: Any, out: Any, a: Any, b: Any, strides: Any, depth: Any) -> Any:
-    """Add `a @ b` to [ROWS, COLUMNS] at `out`. Matrices are addresses, and strides are in bytes."""
+def _tile_adder(columns: int) -> Any:
+    """Return what adds `a @ b` to [ROWS, columns] at `out`. Matrices are addresses, and strides are in bytes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, a, b, strides, depth = arguments
         out_row, a_row, a_column, b_row = cgutils.unpack_tuple(builder, strides)
-        vector, index = ir.VectorType(ir.FloatType(), COLUMNS), ir.IntType(64)
+        vector, index = ir.VectorType(ir.FloatType(), columns), ir.IntType(64)
 
         def past(address: Any, count: Any, stride: Any) -> Any:
             return builder.add(address, builder.mul(count, stride))
@@ -52,92 +67,84 @@ def _add_tile(_: Any, out: Any, a: Any, b: Any, strides: Any, depth: Any) -> Any
             for row, total in enumerate(totals):
                 address = past(past(a, index(row), a_row), loop.index, a_column)
                 left = builder.load(builder.inttoptr(address, ir.FloatType().as_pointer()))
-                lanes = _in_all_lanes(builder, vector, left)
-                builder.store(builder.fadd(builder.load(total), builder.fmul(lanes, right)), total)
+                product = builder.fmul(in_all_lanes(builder, left, columns), right)
+                builder.store(builder.fadd(builder.load(total), product), total)
         for place, total in zip(places, totals, strict=True):
             builder.store(builder.load(total), place, align=4)
 
-    return types.void(*[types.int64] * 3, types.UniTuple(types.int64, 4), types.int64), generate
+    def add_tile(_: Any, out: Any, a: Any, b: Any, strides: Any, depth: Any) -> Any:
+        return types.void(*[types.int64] * 3, types.UniTuple(types.int64, 4), types.int64), generate
+
+    return intrinsic(add_tile)
 
 
-@kernel
-def add_product(out: Array, a: Array, b: Array, rows: int, depth: int) -> None:
-    """Add `a[:rows, :depth] @ b[:depth]` to `out`, in float32. Heights are multiples of 8, and widths of 32."""
+_add_tile, _add_narrow_tile = _tile_adder(COLUMNS), _tile_adder(LANES)
+
+
+@routine
+def add_product(out: Array, a: Array, b: Array, sizes: tuple[int, int, int], upper: np.bool_) -> None:
+    """Add `a @ b` to `out` in float32, for `sizes` rows, depth and columns, or only where that is not far below the
+    diagonal. Whole tiles are filled: up to a multiple of 8 rows and 16 columns."""
+    rows, depth, columns = sizes
     strides = out.strides[0], a.strides[0], a.strides[1], b.strides[0]
     for row in range(0, rows, ROWS):
-        for column in range(0, out.shape[1], COLUMNS):
+        for column in range(row & -LANES if upper else 0, columns, COLUMNS):
             target = np.int64(out.ctypes.data) + row * strides[0] + 4 * column
             left, right = np.int64(a.ctypes.data) + row * strides[1], np.int64(b.ctypes.data) + 4 * column
-            _add_tile(target, left, right, strides, depth)
+            if COLUMNS > LANES and columns - column > LANES:
+                _add_tile(target, left, right, strides, depth)
+            else:
+                _add_narrow_tile(target, left, right, strides, depth)
 
 
-@intrinsic
-def _sum_rows(_: Any, out: Any, row: Any, offsets: Any, weights: Any, count: Any, squared: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        out, row, offsets, weights, count, squared = arguments
-        vector, index = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
-
-        def entry(address: Any, kind: Any, place: Any) -> Any:
-            return builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [place]), align=4)
-
-        total = cgutils.alloca_once_value(builder, vector(None))
-        with cgutils.for_range(builder, count) as loop:
-            values = entry(row, vector, entry(offsets, index, loop.index))
-            values = builder.select(squared, builder.fmul(values, values), values)
-            term = builder.fmul(_in_all_lanes(builder, vector, entry(weights, ir.FloatType(), loop.index)), values)
-            builder.store(builder.fadd(builder.load(total), term), total)
-        builder.store(builder.load(total), builder.inttoptr(out, vector.as_pointer()), align=4)
-
-    return types.void(*[types.uint64] * 4, types.int64, types.boolean), generate
+@routine
+def transpose(out: Array, matrix: Array, rows: int, columns: int) -> None:
+    """Whole blocks are filled: up to a multiple of 16 rows and 4 columns of `matrix`."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, 4):
+            four = four_columns(matrix, (row, column), _IN_ORDER, 0)
+            for place in range(4):
+                store(out, (column + place, row), four[place])
 
 
 @inline
-def sum_rows(out: Array, row: Array, offsets: Array, weights: Array, count: int, squared: bool) -> None:
-    """Set `out` [LANES] to the weighted sum of the float32 rows that lie `offsets` from `row`, or of their squares."""
-    _sum_rows(out.ctypes.data, row.ctypes.data, offsets.ctypes.data, weights.ctypes.data, count, squared)
-
-
-@inline
-def clamp(value: float, low: float, high: float) -> float:
+def clamp(value: Lanes, low: Lanes, high: Lanes) -> Lanes:
     """NaN becomes `low`, so that no stream, however made, leads to a wild index."""
-    return (value if value < high else high) if value > low else low
+    return where(value > low, where(value < high, value, high), low)
 
 
 @inline
-def log2(value: float) -> float:
+def log2(value: Lanes) -> Lanes:
     """Within 0.01, for a positive value."""
-    bits = np.float64(value).view(np.int64)
-    fraction = (bits & ((1 << 52) - 1)) * (1.0 / (1 << 52))
-    return (bits >> 52) - 1023 + fraction + 0.34375 * fraction * (1 - fraction)
+    exponent, mantissa = exponent_and_mantissa(value)
+    fraction = mantissa * (1.0 / (1 << 52))
+    return exponent + fraction + 0.34375 * fraction * (1 - fraction)
 
 
 @inline
-def exp2(power: float) -> float:
+def exp2(power: Lanes) -> Lanes:
     """Within 0.02%. Powers are held within 60 of zero."""
-    power = clamp(power, -60.0, 60.0)
-    whole = np.floor(power)
-    part = power - whole
-    return np.int64((np.int64(whole) + 1023) << 52).view(np.float64) * (
-        1 + part * (0.695 + part * (0.227 + part * 0.078))
-    )
+    held = clamp(power, -60.0, 60.0)
+    whole = floor(held)
+    part = held - whole
+    return two_to_the(whole) * (1 + part * (0.695 + part * (0.227 + part * 0.078)))
 
 
 @inline
-def sigmoid(value: float) -> float:
+def sigmoid(value: Lanes) -> Lanes:
     return 1 / (1 + exp2(-1.4427 * value))
 
 
-@kernel
+@inline
 def solve(system: Array, solution: Array) -> None:
     """Solve a positive definite [n, n + 1] system, whose upper triangle is given and is overwritten."""
     count = len(system)
     for pivot in range(count):
         inverse = 1 / system[pivot, pivot] if system[pivot, pivot] > 1e-9 else 0.0
-        for row in range(pivot + 1, count):
-            factor = system[pivot, row] * inverse
-            source, target = system[pivot, row & ~7 :], system[row, row & ~7 :]  # whole vectors are faster
-            for column in range(len(source)):
-                target[column] -= factor * source[column]
+        for column in range(pivot & -LANES, count + 1, LANES):
+            source = load(system, (pivot, column))
+            for row in range(pivot + 1, min(column + LANES, count)):
+                store(system, (row, column), load(system, (row, column)) - system[pivot, row] * inverse * source)
         system[pivot, pivot] = inverse
     for row in range(count - 1, -1, -1):
         total = system[row, count]

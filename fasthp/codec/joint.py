@@ -7,20 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasthp.codec.arithmetic import LANES, Array, clamp, inline, kernel, sum_rows
+from fasthp.codec.arithmetic import Array, clamp, inline, transpose
+from fasthp.codec.lanes import LANES, Lanes, absolute, double, load, single, sqrt, store
 from fasthp.codec.network import INPUTS, USED
-from fasthp.codec.phases import DETAIL, RESIDUAL, TAPS, PhaseModel, Regression
+from fasthp.codec.phases import DETAIL, RESIDUAL, TAPS, WINDOW, PhaseModel, Regression
 
 # A site's lanes: each reference's detail, the usual surprise, each reference's innovation, and the plane's own.
 REFERENCES = USUAL = 7
 INNOVATIONS, OWN = 8, 15
-WINDOW = 32  # the nearest coded sites, over which planes are compared
 _FEATURES = 6  # of each reference, and of all together
 JOINT_INPUTS, JOINT_USED = INPUTS + _FEATURES * (REFERENCES + 1), USED + 1 + REFERENCES
 OWN_DETAILS, OWN_RESIDUALS = 6, 8
 COMPUTED_TAPS = 1 + OWN_DETAILS + OWN_RESIDUALS + 2 * REFERENCES
 JOINT_TAPS = 63
 _FAINT = 4e-4  # a squared step
+# Of each lane: its mean square in the window and right around, its mean products with the plane's residual and
+# innovation, and what the linear predictor leaves of it.
+_SQUARE, _AROUND, _BY_RESIDUAL, _BY_INNOVATION, _LEFT, MOMENTS = range(0, 6 * LANES, LANES)
 
 
 class Joint(NamedTuple):
@@ -28,103 +31,117 @@ class Joint(NamedTuple):
     regression: Regression  # of the plane's own innovation
     taps: Array  # the offsets in the flat lanes of its inputs after the computed ones
     around: Array  # [8]: the offsets of the nearest sites, coded or not
-    weights: Array  # [5, TAPS] float32: for the window, for those sites, and three rows to work in
-    sums: Array  # [5, LANES] float32
-    inputs: Array  # [BATCH, JOINT_TAPS] float32, of the regression
+    weights: Array  # [3, TAPS] float32: for the window, for those sites, and of the linear predictor
+    by_site: Array  # [BATCH, MOMENTS] float32
+    moments: Array  # [MOMENTS, PITCH]
+    inputs: Array  # [JOINT_TAPS, PITCH] float32, of the regression
     linear: Array  # [BATCH]: its predictions
 
 
 @inline
-def _balance(one: float, other: float) -> float:
+def compare(joint: Joint, predictor: PhaseModel, sites: Array, offsets: Array, count: int) -> None:
+    """Take the moments around each site, whose own context is gathered. Here the lanes are those of one site."""
+    lanes, weights, by_site, residuals = joint.lanes, joint.weights, joint.by_site, predictor.nearby[RESIDUAL]
+    for tap in range(TAPS):
+        weights[2, tap] = predictor.regression.solution[tap]
+    for row in range(count):
+        site = sites[row]
+        square = around = by_residual = by_innovation = linear = single(0.0)
+        for tap in range(WINDOW):
+            near = site + offsets[tap]
+            values = load(lanes, (near, 0))
+            weighted = weights[0, tap] * values
+            square += weighted * values
+            by_residual += weighted * residuals[tap, row]
+            by_innovation += weighted * lanes[np.uint64(near), OWN]
+            linear += weights[2, tap] * values
+        for tap in range(WINDOW, TAPS):
+            linear += weights[2, tap] * load(lanes, (site + offsets[tap], 0))
+        for tap in range(len(joint.around)):
+            values = load(lanes, (site + joint.around[tap], 0))
+            around += weights[1, tap] * values * values
+        store(by_site, (row, _SQUARE), square)
+        store(by_site, (row, _AROUND), around)
+        store(by_site, (row, _BY_RESIDUAL), by_residual)
+        store(by_site, (row, _BY_INNOVATION), by_innovation)
+        store(by_site, (row, _LEFT), clamp(load(lanes, (site, 0)) - linear, np.float32(-1e12), np.float32(1e12)))
+        by_site[row, _LEFT + USUAL] = lanes[site, USUAL]
+        for lane in range(REFERENCES):
+            lanes[site, INNOVATIONS + lane] = by_site[row, _LEFT + lane]
+        for tap in range(JOINT_TAPS - COMPUTED_TAPS):
+            joint.inputs[COMPUTED_TAPS + tap, row] = lanes.flat[np.uint64(site * LANES + joint.taps[tap])]
+    transpose(joint.moments, by_site, count, len(joint.moments))
+
+
+@inline
+def _balance(one: Lanes, other: Lanes) -> Lanes:
     return (one - other) / (one + other + _FAINT)
 
 
 @inline
-def _describe(joint: Joint, predictor: PhaseModel, context: Array, site: int, offsets: Array, row: int) -> None:
-    lanes, weights, sums = joint.lanes, joint.weights, joint.sums
-    inputs, taps, own = predictor.network.units[0][row], joint.inputs[row], lanes[site]
-    residuals = 0.0
+def describe_references(joint: Joint, predictor: PhaseModel, at: int) -> None:
+    """Fill the regression's inputs, and those of the network after the plane's own."""
+    inputs, taps, moments, nearby = predictor.network.units[0], joint.inputs, joint.moments, predictor.nearby
+    residuals, innovations = single(0.0), load(moments, (_SQUARE + OWN, at))
     for tap in range(WINDOW):
-        near = np.uint64(site + offsets[tap])
-        weights[3, tap] = weights[0, tap] * context[near, RESIDUAL]
-        weights[4, tap] = weights[0, tap] * lanes[near, OWN]
-        residuals += weights[3, tap] * context[near, RESIDUAL]
-    sum_rows(sums[0], own, offsets, weights[0], WINDOW, True)
-    sum_rows(sums[1], own, joint.around, weights[1], len(joint.around), True)
-    sum_rows(sums[2], own, offsets, weights[2], TAPS, False)
-    sum_rows(sums[3], own, offsets, weights[3], WINDOW, False)
-    sum_rows(sums[4], own, offsets, weights[4], WINDOW, False)
-    unit, innovations = predictor.unit[row], sums[0, OWN]
-    per_residual, per_innovation = 1 / np.sqrt(residuals + _FAINT), 1 / np.sqrt(innovations + _FAINT)
+        residual = load(nearby, (RESIDUAL, tap, at))
+        residuals += joint.weights[0, tap] * residual * residual
+    per_residual, per_innovation = 1 / sqrt(residuals + _FAINT), 1 / sqrt(innovations + _FAINT)
     for lane in range(REFERENCES):
-        other = INNOVATIONS + lane
-        innovation = own[other] = clamp(own[lane] - sums[2, lane], -1e12, 1e12)
-        per_size = 1 / np.sqrt(sums[0, other] + 0.1 * innovation * innovation + _FAINT)
-        at, standard = INPUTS + _FEATURES * lane, innovation * per_size
-        inputs[at], inputs[at + 1] = 0.7 * standard, 0.7 * abs(standard)
-        inputs[at + 2] = 2 * sums[3, other] * per_size * per_residual
-        inputs[at + 3] = 2 * sums[4, other] * per_size * per_innovation
-        inputs[at + 4] = _balance(sums[1, lane], sums[0, lane])
-        inputs[at + 5] = sums[0, other] / (sums[0, other] + innovations + _FAINT)
-        taps[2 * lane], taps[2 * lane + 1] = innovation, sums[4, other] * per_size * standard
-    taps[2 * REFERENCES] = predictor.linear[row]
+        other, first = INNOVATIONS + lane, INPUTS + _FEATURES * lane
+        innovation, square = load(moments, (_LEFT + lane, at)), load(moments, (_SQUARE + other, at))
+        per_size = 1 / sqrt(square + 0.1 * innovation * innovation + _FAINT)
+        standard, shared = innovation * per_size, load(moments, (_BY_INNOVATION + other, at)) * per_size
+        store(inputs, (first, at), 0.7 * standard)
+        store(inputs, (first + 1, at), 0.7 * absolute(standard))
+        store(inputs, (first + 2, at), 2 * load(moments, (_BY_RESIDUAL + other, at)) * per_size * per_residual)
+        store(inputs, (first + 3, at), 2 * shared * per_innovation)
+        store(inputs, (first + 4, at), _balance(load(moments, (_AROUND + lane, at)), load(moments, (lane, at))))
+        store(inputs, (first + 5, at), square / (square + innovations + _FAINT))
+        store(taps, (2 * lane, at), innovation)
+        store(taps, (2 * lane + 1, at), shared * standard)
+    store(taps, (2 * REFERENCES, at), load(predictor.linear, at))
     for tap in range(OWN_DETAILS):
-        taps[2 * REFERENCES + 1 + tap] = context[np.uint64(site + offsets[tap]), DETAIL]
+        store(taps, (2 * REFERENCES + 1 + tap, at), load(nearby, (DETAIL, tap, at)))
     for tap in range(OWN_RESIDUALS):
-        taps[COMPUTED_TAPS - OWN_RESIDUALS + tap] = context[np.uint64(site + offsets[tap]), RESIDUAL]
-    for tap in range(len(joint.taps)):
-        taps[COMPUTED_TAPS + tap] = lanes.flat[np.uint64(site * LANES + joint.taps[tap])]
-    linear = 0.0
-    for tap in range(len(joint.regression.solution)):
-        linear += joint.regression.solution[tap] * taps[tap]
-    linear = joint.linear[row] = clamp(linear, -1e12, 1e12)
-    at, usual = INPUTS + _FEATURES * REFERENCES, own[USUAL] * own[USUAL]
-    inputs[at] = 3 * linear / (abs(linear) + 3 * unit)
-    inputs[at + 1] = abs(inputs[at])
-    inputs[at + 2] = 2 * own[USUAL] / (own[USUAL] + unit)
-    inputs[at + 3] = 2 * _balance(usual, sums[0, USUAL])
-    inputs[at + 4] = 2 * _balance(sums[1, USUAL], sums[0, USUAL])
-    inputs[at + 5] = 2 * _balance(innovations, residuals)
-
-
-@kernel
-def describe_references(joint: Joint, predictor: PhaseModel, context: Array, sites: Array, offsets: Array) -> None:
-    """Fill the network's inputs after those of the plane itself."""
-    for tap in range(TAPS):
-        joint.weights[2, tap] = predictor.regression.solution[tap]
-    for row in range(len(sites)):
-        _describe(joint, predictor, context, sites[row], offsets, row)
-
-
-@kernel
-def add_references(joint: Joint, predictor: PhaseModel, count: int) -> None:
-    """Add to the means the regression, and the innovations, as far as the network lets each through."""
-    inputs, outputs = predictor.network.units[0], predictor.network.units[3]
-    for row in range(count):
-        gated = 0.0
-        for lane in range(REFERENCES):
-            gated += outputs[row, USED + 1 + lane] * inputs[row, INPUTS + _FEATURES * lane]
-        mean = predictor.mean[row] + (1 + outputs[row, USED] * _gate(joint, predictor, row)) * joint.linear[row]
-        predictor.mean[row] = clamp(mean + 0.5 * predictor.unit[row] * gated, -1e12, 1e12)
-
-
-@inline
-def _gate(joint: Joint, predictor: PhaseModel, row: int) -> float:
-    """A regression that explains many times the residual must be changed with as fine a hand."""
-    return 4 * predictor.unit[row] / (4 * predictor.unit[row] + abs(joint.linear[row]))
-
-
-@inline
-def learn_references(
-    joint: Joint, predictor: PhaseModel, site: int, row: int, detail: float, by_mean: float, weight: float
-) -> None:
-    inputs, slopes = predictor.network.units[0][row], predictor.network.slopes[2][row]
-    slopes[USED] = clamp(by_mean * _gate(joint, predictor, row) * joint.linear[row], -8.0, 8.0)
-    by_gate = clamp(0.5 * by_mean * predictor.unit[row], -4.0, 4.0)
-    for lane in range(REFERENCES):
-        slopes[USED + 1 + lane] = by_gate * inputs[INPUTS + _FEATURES * lane]
-    innovation = joint.lanes[site, OWN] = detail - predictor.linear[row]
-    taps, weighted, factor = joint.inputs[row], joint.regression.rows[row], np.float32(weight)
+        store(taps, (COMPUTED_TAPS - OWN_RESIDUALS + tap, at), load(nearby, (RESIDUAL, tap, at)))
+    linear = double(0.0)
     for tap in range(len(taps)):
-        weighted[tap] = factor * taps[tap]
-    weighted[len(taps)] = weight * innovation
+        linear += joint.regression.solution[tap] * load(taps, (tap, at))
+    linear, unit, together = clamp(linear, -1e12, 1e12), load(predictor.unit, at), inputs[JOINT_INPUTS - _FEATURES :]
+    usual, usual_square = load(moments, (_LEFT + USUAL, at)), load(moments, (_SQUARE + USUAL, at))
+    squashed = 3 * linear / (absolute(linear) + 3 * unit)
+    store(joint.linear, at, linear)
+    store(together, (0, at), squashed)
+    store(together, (1, at), absolute(squashed))
+    store(together, (2, at), 2 * usual / (usual + unit))
+    store(together, (3, at), 2 * _balance(usual * usual, usual_square))
+    store(together, (4, at), 2 * _balance(load(moments, (_AROUND + USUAL, at)), usual_square))
+    store(together, (5, at), 2 * _balance(innovations, residuals))
+
+
+@inline
+def _gate(linear: Lanes, unit: Lanes) -> Lanes:
+    """A regression that explains many times the residual must be changed with as fine a hand."""
+    return 4 * unit / (4 * unit + absolute(linear))
+
+
+@inline
+def add_references(joint: Joint, predictor: PhaseModel, at: int) -> None:
+    """Add to the means the regression, and the innovations, as far as the network lets each through."""
+    inputs, outputs, gated = predictor.network.units[0], predictor.network.units[3], single(0.0)
+    for lane in range(REFERENCES):
+        gated += load(outputs, (USED + 1 + lane, at)) * load(inputs, (INPUTS + _FEATURES * lane, at))
+    linear, unit = load(joint.linear, at), load(predictor.unit, at)
+    mean = load(predictor.mean, at) + (1 + load(outputs, (USED, at)) * _gate(linear, unit)) * linear
+    store(predictor.mean, at, clamp(mean + 0.5 * unit * gated, -1e12, 1e12))
+
+
+@inline
+def set_reference_slopes(joint: Joint, predictor: PhaseModel, at: int, by_mean: Lanes) -> None:
+    inputs, slopes = predictor.network.units[0], predictor.network.slopes[2]
+    linear, unit = load(joint.linear, at), load(predictor.unit, at)
+    store(slopes, (USED, at), clamp(by_mean * _gate(linear, unit) * linear, -8.0, 8.0))
+    by_gate = clamp(0.5 * by_mean * unit, -4.0, 4.0)
+    for lane in range(REFERENCES):
+        store(slopes, (USED + 1 + lane, at), by_gate * load(inputs, (INPUTS + _FEATURES * lane, at)))

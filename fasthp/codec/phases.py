@@ -1,23 +1,42 @@
-"""The mean and the scale of a detail, from the details around it that are already coded."""
+"""The mean and the scale of a detail, from the details around it that are already coded.
+
+Sites are worked on in lanes: `at` is the first of 16 in a batch.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from fasthp.codec.arithmetic import Array, add_product, clamp, exp2, inline, kernel, log2, sigmoid, solve
-from fasthp.codec.network import BATCH, USED, ContextNetwork, aligned_zeros, forward, new_network
+from fasthp.codec.arithmetic import (
+    Array,
+    add_product,
+    aligned_zeros,
+    clamp,
+    exp2,
+    inline,
+    log2,
+    routine,
+    sigmoid,
+    solve,
+    transpose,
+)
+from fasthp.codec.lanes import LANES, Lanes, absolute, double, four_columns, load, single, store, where
+from fasthp.codec.network import BATCH, PITCH, USED, ContextNetwork, new_network
 
 TAPS = 47
 MARGIN = 8  # zeros around a level, as far as any neighbour lies
 INSIDE = np.s_[:, MARGIN:-MARGIN, MARGIN:-MARGIN]
 DETAIL, SURPRISE, SCALE, RESIDUAL = range(4)  # the planes of a level's context
-NEAR, SURPRISES, SCALES = 12, 16, 8  # the nearest neighbours, of which each is used
+NEAR, SURPRISES, SCALES, RESIDUALS, WINDOW = 12, 16, 8, 24, 32  # the nearest neighbours, of which each is used
+_SURPRISES_AT, _SCALES_AT, _SUMMARY_AT, _RESIDUALS_AT = 48, 64, 72, 80  # among the network's inputs
+_LEAST_LOG_SCALE = -4.6
 Phase = tuple[int, int]  # the parities of a site's row and column
 
 
 class Regression(NamedTuple):
-    rows: Array  # [BATCH, width]: weighted taps, then the weighted target
-    fresh: Array  # [taps + 1, width]: their products since the last fit
+    terms: Array  # [taps + 1, PITCH]: weighted taps, then the weighted target
+    by_site: Array  # the same, transposed
+    fresh: Array  # [taps + 1, taps + 1]: their products since the last fit
     recent: Array  # [taps, taps + 1]: the normal equations, with a short memory
     lasting: Array  # and with a long one
     system: Array
@@ -25,27 +44,30 @@ class Regression(NamedTuple):
 
 
 def new_regression(taps: int = TAPS) -> Regression:
-    """`taps` is one less than a multiple of 8."""
-    recent, lasting, system = np.zeros((3, taps, taps + 1))
-    rows, fresh = (aligned_zeros(height, taps // 32 * 32 + 32) for height in (BATCH, taps + 1))
-    return Regression(rows, fresh, recent, lasting, system, np.zeros(taps))
+    """`taps` is one less than a multiple of 16."""
+    recent, lasting, system = aligned_zeros(3, taps, taps + 1, dtype=np.float64)
+    by_site, fresh = (aligned_zeros(height, taps + 1) for height in (BATCH, taps + 1))
+    return Regression(aligned_zeros(taps + 1, PITCH), by_site, fresh, recent, lasting, system, np.zeros(taps))
 
 
-@kernel
+@inline
 def observe(regression: Regression, count: int) -> None:
-    add_product(regression.fresh, regression.rows.T, regression.rows, len(regression.fresh), count)
+    width = len(regression.terms)
+    transpose(regression.by_site, regression.terms, width, count)
+    add_product(regression.fresh, regression.terms, regression.by_site, (width, count, width), np.True_)
 
 
-@kernel
+@routine
 def refit(regression: Regression) -> None:
-    _, fresh, recent, lasting, system, solution = regression
+    _, _, fresh, recent, lasting, system, solution = regression
     for row in range(len(solution)):
-        for column in range(len(solution) + 1):
-            product = np.float64(fresh[row, column]) + 1e-20  # the sums never fade into subnormal numbers
-            recent[row, column] = 0.85 * recent[row, column] + product
-            lasting[row, column] = 0.997 * lasting[row, column] + product
-            system[row, column] = recent[row, column] + 0.02 * lasting[row, column]
-            fresh[row, column] = 0
+        for column in range(row & -LANES, len(fresh), LANES):
+            at = row, column
+            product = load(fresh, at) + 1e-20  # the sums never fade into subnormal numbers
+            store(recent, at, 0.85 * load(recent, at) + product)
+            store(lasting, at, 0.997 * load(lasting, at) + product)
+            store(system, at, load(recent, at) + 0.02 * load(lasting, at))
+            store(fresh, at, 0.0)
         system[row, row] = system[row, row] * 1.000002 + 10
     solve(system, solution)
 
@@ -55,20 +77,19 @@ class PhaseModel(NamedTuple):
 
     network: ContextNetwork
     regression: Regression
+    nearby: Array  # [4, TAPS, PITCH]: the context at each site's neighbours
     activity: Array  # the size of the details nearby
     unit: Array  # the size of the residuals nearby
     linear: Array
     trust: Array  # in the linear prediction, from 0 to 1
     mean: Array
     log_scale: Array  # of a logistic distribution
-    gathered: Array  # [1]: the information since the last update
+    gathered: Array  # [2]: the information that the network and the regressions have learnt from
 
 
 def new_predictor(weights: Array, used: int = USED) -> PhaseModel:
-    activity, unit, linear, trust, mean, log_scale = np.zeros((6, BATCH))
-    return PhaseModel(
-        new_network(weights, used), new_regression(), activity, unit, linear, trust, mean, log_scale, np.zeros(1)
-    )
+    learners, predictions = (new_network(weights, used), new_regression()), aligned_zeros(6, BATCH, dtype=np.float64)
+    return PhaseModel._make((*learners, aligned_zeros(4, TAPS, PITCH), *predictions, np.zeros(2)))
 
 
 def neighbours(phase: Phase, earlier: tuple[Phase, ...]) -> Array:
@@ -85,84 +106,94 @@ def neighbours(phase: Phase, earlier: tuple[Phase, ...]) -> Array:
 
 
 @inline
-def _describe(predictor: PhaseModel, context: Array, site: int, offsets: Array, row: int, level: int) -> None:
-    """Fill one row of the network's inputs. All but four of them are free of the step's size."""
-    inputs, solution = predictor.network.units[0][row], predictor.regression.solution
-    near = far = linear = close = wide = expected = 0.0
+def gather(nearby: Array, context: Array, sites: Array, offsets: Array, at: int) -> None:
+    """`sites` index a `context` [sites, 4]."""
+    for tap in range(WINDOW):
+        planes = four_columns(context, (offsets[tap], 0), sites, at)
+        for plane in range(4):
+            store(nearby, (plane, tap, at), planes[plane])
+    for tap in range(WINDOW, TAPS):
+        store(nearby, (DETAIL, tap, at), four_columns(context, (offsets[tap], 0), sites, at)[DETAIL])
+
+
+@inline
+def _total(rows: Array, taps: tuple[int, int], at: int) -> Lanes:
+    total = double(0.0)
+    for tap in range(taps[0], taps[1]):
+        total += absolute(load(rows, (tap, at)))
+    return total
+
+
+@inline
+def describe(predictor: PhaseModel, level: int, at: int) -> None:
+    """Fill the network's inputs. All but four of them are free of the step's size."""
+    inputs, nearby, linear = predictor.network.units[0], predictor.nearby, double(0.0)
     for tap in range(TAPS):
-        detail = inputs[tap] = context[np.uint64(site + offsets[tap]), DETAIL]
-        linear += solution[tap] * detail
-        if tap < NEAR:
-            near += abs(detail)
-        else:
-            far += abs(detail)
-    for tap in range(SURPRISES):
-        surprise = inputs[48 + tap] = context[np.uint64(site + offsets[tap]), SURPRISE]
-        close += surprise
-    for tap in range(SURPRISES, 2 * SURPRISES):
-        wide += context[np.uint64(site + offsets[tap]), SURPRISE]
-    for tap in range(SCALES):
-        scale = inputs[64 + tap] = context[np.uint64(site + offsets[tap]), SCALE]
-        expected += scale
-    for tap in range(24):
-        inputs[80 + tap] = context[np.uint64(site + offsets[tap]), RESIDUAL]
+        linear += predictor.regression.solution[tap] * load(nearby, (DETAIL, tap, at))
+    near, far = _total(nearby[DETAIL], (0, NEAR), at), _total(nearby[DETAIL], (NEAR, TAPS), at)
+    close, wide = _total(nearby[SURPRISE], (0, SURPRISES), at), _total(nearby[SURPRISE], (SURPRISES, WINDOW), at)
     activity = near * (1 / 16) + far * (1 / 96) + 0.02
-    unit = close * (1 / 48) + wide * (1 / 128) + expected * (1 / 24) + 0.02
+    unit = close * (1 / 48) + wide * (1 / 128) + _total(nearby[SCALE], (0, SCALES), at) * (1 / 24) + 0.02
     linear = clamp(linear, -16 * activity, 16 * activity)
-    inputs[TAPS] = linear
-    per_activity, typical = np.float32(1 / activity), np.float32(unit)
-    for place in range(48):
-        inputs[place] *= per_activity
-    for place in range(48, 72):
-        inputs[place] = np.float32(3) * inputs[place] / (inputs[place] + typical) - np.float32(1)
-    for place in range(80, 104):
-        inputs[place] = np.float32(3) * inputs[place] / (abs(inputs[place]) + np.float32(3) * typical)
-    log_unit = log2(unit)
-    inputs[72] = 0.5 * min(log_unit + 2, 4.0)
-    inputs[73] = 0.5 * (log2(activity) - log_unit)
-    inputs[74] = log2(wide * (1 / 16) + 0.5 * unit) - log_unit
-    inputs[75] = near * (1 / 6) * per_activity - 2
-    inputs[76] = abs(linear) / (abs(linear) + unit) * 2
-    inputs[77], inputs[78], inputs[79] = level == 0, level == 1, 1
-    predictor.activity[row], predictor.unit[row], predictor.linear[row] = activity, unit, linear
-
-
-@kernel
-def describe(predictor: PhaseModel, context: Array, sites: Array, offsets: Array, level: int) -> None:
-    """Fill the network's inputs for `sites`, which index a `context` [sites, 4]."""
-    for row in range(len(sites)):
-        _describe(predictor, context, sites[row], offsets, row, level)
-
-
-@kernel
-def predict(predictor: PhaseModel, count: int) -> None:
-    """Set the mean and the scale of the sites that are described."""
-    forward(predictor.network, count)
-    outputs = predictor.network.units[3]
-    for row in range(count):
-        trust = predictor.trust[row] = sigmoid(outputs[row, 2])
-        mean = trust * predictor.linear[row] + (1 - trust) * predictor.activity[row] * outputs[row, 0]
-        predictor.mean[row] = clamp(mean + predictor.unit[row] * outputs[row, 3], -1e12, 1e12)
-        predictor.log_scale[row] = clamp(log2(predictor.unit[row]) + outputs[row, 1], -4.6, 40.0)
+    per_activity, typical, three = single(1 / activity), single(unit), np.float32(3)
+    for tap in range(TAPS):
+        store(inputs, (tap, at), load(nearby, (DETAIL, tap, at)) * per_activity)
+    store(inputs, (TAPS, at), single(linear) * per_activity)
+    for plane, first, count in ((SURPRISE, _SURPRISES_AT, SURPRISES), (SCALE, _SCALES_AT, SCALES)):
+        for tap in range(count):
+            size = load(nearby, (plane, tap, at))
+            store(inputs, (first + tap, at), three * size / (size + typical) - np.float32(1))
+    for tap in range(RESIDUALS):
+        residual = load(nearby, (RESIDUAL, tap, at))
+        store(inputs, (_RESIDUALS_AT + tap, at), three * residual / (absolute(residual) + three * typical))
+    log_unit, summary = log2(unit), inputs[_SUMMARY_AT:]
+    store(summary, (0, at), 0.5 * clamp(log_unit + 2, -np.inf, 4.0))
+    store(summary, (1, at), 0.5 * (log2(activity) - log_unit))
+    store(summary, (2, at), log2(wide * (1 / 16) + 0.5 * unit) - log_unit)
+    store(summary, (3, at), near * (1 / 6) * per_activity - 2)
+    store(summary, (4, at), absolute(linear) / (absolute(linear) + unit) * 2)
+    store(summary, (5, at), level == 0)
+    store(summary, (6, at), level == 1)
+    store(summary, (7, at), 1.0)
+    store(predictor.activity, at, activity)
+    store(predictor.unit, at, unit)
+    store(predictor.linear, at, linear)
 
 
 @inline
-def likelihood_slopes(low: float, high: float, log_scale: float) -> tuple[float, float]:
-    """Return the slopes of -ln P(low < residual < high), by the mean in scales and by the scale's logarithm."""
-    inverse = exp2(-log_scale)
-    low, high = low * inverse, high * inverse
+def predict(predictor: PhaseModel, at: int) -> None:
+    """Set the mean and the scale, from the network's outputs."""
+    outputs, unit = predictor.network.units[3], load(predictor.unit, at)
+    trust = sigmoid(double(load(outputs, (2, at))))
+    mean = trust * load(predictor.linear, at) + (1 - trust) * load(predictor.activity, at) * load(outputs, (0, at))
+    store(predictor.trust, at, trust)
+    store(predictor.mean, at, clamp(mean + unit * load(outputs, (3, at)), -1e12, 1e12))
+    store(predictor.log_scale, at, clamp(log2(unit) + load(outputs, (1, at)), _LEAST_LOG_SCALE, 40.0))
+
+
+@inline
+def likelihood_slopes(least: Lanes, most: Lanes, log_scale: Lanes) -> tuple[Lanes, Lanes]:
+    """Return the slopes of -ln P(least < residual < most), by the mean in scales and by the scale's logarithm."""
+    inverse = exp2(-1 * log_scale)
+    low, high = least * inverse, most * inverse
     below, above, width = sigmoid(low), sigmoid(high), high - low
-    narrowness = width / (exp2(1.4427 * width) - 1) if width > 0.25 else 1 - 0.48 * width
-    return 1 - below - above, max(high * (1 - above) - low * below + narrowness, -8.0)
+    narrowness = where(width > 0.25, width / (exp2(1.4427 * width) - 1), 1 - 0.48 * width)
+    return 1 - below - above, clamp(high * (1 - above) - low * below + narrowness, -8.0, np.inf)
 
 
 @inline
-def set_slopes(predictor: PhaseModel, row: int, by_mean: float, by_scale: float) -> None:
-    outputs, slopes, trust = predictor.network.units[3], predictor.network.slopes[2], predictor.trust[row]
-    activity = predictor.activity[row]
-    slopes[row, 0] = clamp(by_mean * (1 - trust) * activity, -8.0, 8.0)
-    slopes[row, 1] = by_scale if by_scale < 0 or predictor.log_scale[row] > -4.6 else 0.0
-    slopes[row, 2] = clamp(
-        by_mean * trust * (1 - trust) * (predictor.linear[row] - activity * outputs[row, 0]), -8.0, 8.0
-    )
-    slopes[row, 3] = clamp(by_mean * predictor.unit[row], -8.0, 8.0)
+def set_slopes(predictor: PhaseModel, at: int, by_mean: Lanes, by_scale: Lanes) -> None:
+    slopes, trust, activity = predictor.network.slopes[2], load(predictor.trust, at), load(predictor.activity, at)
+    falling = where(by_scale < 0, by_scale, 0.0)
+    disagreement = load(predictor.linear, at) - activity * load(predictor.network.units[3], (0, at))
+    store(slopes, (0, at), clamp(by_mean * (1 - trust) * activity, -8.0, 8.0))
+    store(slopes, (1, at), where(load(predictor.log_scale, at) > _LEAST_LOG_SCALE, by_scale, falling))
+    store(slopes, (2, at), clamp(by_mean * trust * (1 - trust) * disagreement, -8.0, 8.0))
+    store(slopes, (3, at), clamp(by_mean * load(predictor.unit, at), -8.0, 8.0))
+
+
+@inline
+def set_terms(regression: Regression, taps: Array, factor: Lanes, target: Lanes, at: int) -> None:
+    for tap in range(len(regression.solution)):
+        store(regression.terms, (tap, at), single(factor) * load(taps, (tap, at)))
+    store(regression.terms, (len(regression.solution), at), target)

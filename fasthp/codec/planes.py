@@ -13,6 +13,7 @@ from fasthp.codec.scan import (
     ROUNDED,
     TRELLIS,
     WHOLE,
+    Learning,
     Level,
     Tape,
     code_phase,
@@ -27,6 +28,9 @@ _OFFSETS = {
     phases: {phase: neighbours(phase, ((0, 0), *phases[:number])) for number, phase in enumerate(phases)}
     for phases in (_PIXEL_PHASES, _WAVELET_PHASES)
 }
+
+
+LEARN = lambda rate, number, taught: Learning(rate, taught=taught)
 
 
 class Scheme(NamedTuple):
@@ -96,7 +100,7 @@ def code_pyramid(
         details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)
         zeros = -base / steps if scheme.snaps else np.zeros((0, 0, 0))
         arrays = details, np.ascontiguousarray(active), zeros, context.reshape(-1, 4)
-        level = Level(*arrays, number, scheme.quantiser, rate, teaching_rate > 0)
+        level = Level(*arrays, number, scheme.quantiser, LEARN(rate, number, teaching_rate > 0))
         joints = learner.joints(number, active.shape, steps, offsets)
         for phase, predictor, joint in zip(offsets, learner.predictors, joints, strict=True):
             code_phase(level, predictor, joint, batch, tape, offsets[phase] @ [context.shape[2], 1], *phase)

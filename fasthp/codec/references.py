@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasthp.codec.arithmetic import LANES, Array
+from fasthp.codec.arithmetic import Array, aligned_zeros
 from fasthp.codec.entropy import count_tokens
-from fasthp.codec.joint import INNOVATIONS, JOINT_TAPS, JOINT_USED, REFERENCES, USUAL, WINDOW, Joint
-from fasthp.codec.network import BATCH, aligned_zeros, transpose
-from fasthp.codec.phases import INSIDE, MARGIN, TAPS, Phase, PhaseModel, Regression, new_predictor, new_regression
+from fasthp.codec.joint import INNOVATIONS, JOINT_TAPS, JOINT_USED, MOMENTS, REFERENCES, USUAL, Joint
+from fasthp.codec.lanes import LANES
+from fasthp.codec.network import BATCH, PITCH
+from fasthp.codec.phases import INSIDE, MARGIN, TAPS, WINDOW, Phase, PhaseModel, Regression, new_predictor, new_regression
 from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import LARGEST, TRELLIS, Tape
 from fasthp.codec.transforms import COARSE, analyse, blur, interpolate
@@ -60,7 +61,7 @@ _NO_JOINT = Joint(
     np.zeros((0, LANES), np.float32),
     new_regression(),
     *np.zeros((2, 0), np.int64),
-    *np.zeros((3, 0, 0), np.float32),
+    *np.zeros((4, 0, 0), np.float32),
     np.zeros(0),
 )
 
@@ -82,8 +83,6 @@ class Learner:
             planes[REFERENCES - 1] = self._memory.mean
             for array, learnt in zip(self._learnt(), self._memory.learnt, strict=True):
                 array[:] = learnt
-            for predictor in self.predictors:
-                transpose(predictor.network)
         self._references = {lane: known for lane, known in planes.items() if known is not None}
         self._wavelets = {lane: analyse(known) for lane, known in self._references.items() if quantiser == TRELLIS}
         self._surprises: dict[int, Array] = {}
@@ -149,10 +148,10 @@ def _learnt(predictor: PhaseModel, joint: Regression) -> list[Array]:
 
 
 def _new_joint(lanes: Array, width: int, regression: Regression, phase: Phase, offsets: Array) -> Joint:
-    weights = np.zeros((5, TAPS), np.float32)
+    weights = np.zeros((3, TAPS), np.float32)
     for row, sites in zip(weights, (offsets[:WINDOW], _AROUND), strict=False):
         shares = np.where(((sites + phase) % 2).any(1), 1, _COARSE_WEIGHT) / (12 + (sites * sites).sum(1))
         row[: len(sites)] = shares / shares.cumsum()[-1]
     taps, around = _TAPS @ [1, width * LANES, LANES], _AROUND @ [width, 1]
-    sums, inputs = np.zeros((5, LANES), np.float32), np.zeros((BATCH, JOINT_TAPS), np.float32)
-    return Joint(lanes, regression, taps, around, weights, sums, inputs, np.zeros(BATCH))
+    by_site, moments, inputs = aligned_zeros(BATCH, MOMENTS), aligned_zeros(MOMENTS, PITCH), aligned_zeros(JOINT_TAPS, PITCH)
+    return Joint(lanes, regression, taps, around, weights, by_site, moments, inputs, np.zeros(BATCH))

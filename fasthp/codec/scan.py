@@ -4,23 +4,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fasthp.codec.arithmetic import Array, clamp, exp2, inline, kernel, sigmoid
-from fasthp.codec.joint import Joint, add_references, describe_references, learn_references
-from fasthp.codec.network import BATCH, backward, update
+from fasthp.codec.arithmetic import Array, aligned_zeros, clamp, exp2, inline, kernel, routine, sigmoid
+from fasthp.codec.joint import OWN, Joint, add_references, compare, describe_references, set_reference_slopes
+from fasthp.codec.lanes import LANES, Lanes, absolute, floor, load, sqrt, store, where
+from fasthp.codec.network import BATCH, backward, forward, update
 from fasthp.codec.phases import (
     DETAIL,
     MARGIN,
     RESIDUAL,
     SCALE,
     SURPRISE,
-    TAPS,
     PhaseModel,
     describe,
+    gather,
     likelihood_slopes,
     observe,
     predict,
     refit,
     set_slopes,
+    set_terms,
 )
 
 SCALES = 36  # classes of the expected size of a residual; a symbol's class is 2 * scale + the trellis state's parity
@@ -31,7 +33,6 @@ PRICED = 16  # magnitudes with a price of their own
 STATES, _FEEDBACK, _INPUT = 64, 0o103, 0o24  # Ungerboeck's code
 NEXT_STATE = np.array([[(s ^ _FEEDBACK * (s & 1) ^ _INPUT * (p ^ s & 1)) >> 1 for p in (0, 1)] for s in range(STATES)])
 ROUNDED, WHOLE, TRELLIS = range(3)  # quantisers; WHOLE rounds the prediction too, so that integers come back exactly
-UPDATE_EVERY, REFIT_EVERY, REFIT_JOINT_EVERY = 32, 128, 256  # sites' worth of information
 
 
 class Trellis(NamedTuple):
@@ -48,31 +49,20 @@ def new_trellis(prices: Array) -> Trellis:
 
 
 @inline
-def scale_class(log_scale: float) -> int:
-    """Classes are closest where the chance of a zero changes fastest."""
-    place = min(5 * log_scale + 22, 3 * log_scale + 18, 1.5 * log_scale + 21)
-    return int(clamp(place, 0.0, SCALES - 1.0))
-
-
-@inline
-def point(magnitude: int, odd: int) -> float:
-    return magnitude - 0.5 if odd and magnitude else float(magnitude)
-
-
-@inline
 def _cheapest(prices: Array, size: float, odd: int, parity: int) -> tuple[int, float]:
     """Return the magnitude of this parity with the least cost, and that cost."""
     below = int(size + 0.5 * odd)
     near = below + ((below ^ parity) & 1)
     best, least = 0, np.inf
     for magnitude in range(near, max(near - 3, -1), -2):
-        cost = (size - point(magnitude, odd)) ** 2 + prices[min(magnitude, PRICED - 1)]
+        point = magnitude - 0.5 * odd if magnitude else 0.0
+        cost = (size - point) ** 2 + prices[min(magnitude, PRICED - 1)]
         if cost < least:
             best, least = magnitude, cost
     return best, least
 
 
-@kernel
+@routine
 def search(trellis: Trellis, state: int, residuals: Array, scales: Array, symbols: Array) -> None:
     """Fill `symbols` with the path from `state` that has the least error and price, by Viterbi's algorithm."""
     prices, costs, origins, choices = trellis
@@ -80,7 +70,7 @@ def search(trellis: Trellis, state: int, residuals: Array, scales: Array, symbol
     costs[: count + 1] = np.inf
     costs[0, state] = 0
     for site in range(count):
-        size = clamp(abs(residuals[site]), 0.0, LARGEST)
+        size = abs(residuals[site])
         for odd in range(2):
             for parity in range(2):
                 choices[site, odd, parity], cost = _cheapest(prices[2 * scales[site] + odd], size, odd, parity)
@@ -106,6 +96,16 @@ class Tape(NamedTuple):
     ends: Array  # where each class ends; empty for an encoder
 
 
+class Learning(NamedTuple):
+    rate: float
+    network_stride: int = 1  # it learns from one batch in so many
+    regression_stride: int = 1
+    update_every: int = 32  # sites' worth of information
+    refit_every: int = 128
+    refit_joint_every: int = 256
+    taught: bool = False  # learn the mean from the targets, which only the making of the prior may do
+
+
 class Level(NamedTuple):
     """Arrays [planes, rows, columns], in steps."""
 
@@ -115,8 +115,7 @@ class Level(NamedTuple):
     context: Array  # [padded sites, 4] float32
     number: int  # 0 is the finest
     quantiser: int
-    rate: float  # of learning
-    taught: bool  # learn the mean from the targets, which only the making of the prior may do
+    learning: Learning
 
 
 class Sites(NamedTuple):
@@ -126,16 +125,22 @@ class Sites(NamedTuple):
     sites: Array  # in its context
     scales: Array
     symbols: Array
+    ranks: Array  # the scales' classes before they are rounded down; this and the rest are float64
     residuals: Array
+    signed: Array  # the symbols
+    odd: Array  # 1 in the trellis's odd states
+    decoded: Array
+    information: Array
+    context: Array  # [4, BATCH]
     trellis: Trellis
 
 
 def new_batch(trellis: Trellis) -> Sites:
-    places, sites, scales, symbols = np.zeros((4, BATCH), np.int64)
-    return Sites(places, sites, scales, symbols, np.zeros(BATCH), trellis)
+    floats = aligned_zeros(10, BATCH, dtype=np.float64)
+    return Sites._make((*np.zeros((4, BATCH), np.int64), *floats[:6], floats[6:], trellis))
 
 
-@inline
+@kernel
 def exchange(tape: Tape, kind: int, symbol: int) -> int:
     """Write `symbol` and return it, or return the next one of its class: zero when there are no more."""
     if len(tape.ends) == 0:
@@ -149,83 +154,103 @@ def exchange(tape: Tape, kind: int, symbol: int) -> int:
 
 
 @inline
-def _choose(level: Level, predictor: PhaseModel, batch: Sites, count: int, state: int) -> None:
+def _scale_rank(log_scale: Lanes) -> Lanes:
+    """Classes are closest where the chance of a zero changes fastest."""
+    rank = clamp(clamp(5 * log_scale + 22, 0.0, SCALES - 1.0), -np.inf, 3 * log_scale + 18)
+    return clamp(rank, 0.0, 1.5 * log_scale + 21)
+
+
+@inline
+def _predict(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, offsets: Array, count: int) -> None:
+    for row in range(count, (count + LANES - 1) & -LANES):  # idle lanes read somewhere safe
+        batch.sites[row] = batch.sites[0]
+    for at in range(0, count, LANES):
+        gather(predictor.nearby, level.context, batch.sites, offsets, at)
+        describe(predictor, level.number, at)
+    if joint.lanes.size:
+        compare(joint, predictor, batch.sites, offsets, count)
+        for at in range(0, count, LANES):
+            describe_references(joint, predictor, at)
+    forward(predictor.network, count)
+    for at in range(0, count, LANES):
+        predict(predictor, at)
+        if joint.lanes.size:
+            add_references(joint, predictor, at)
+        if level.quantiser == WHOLE:
+            store(predictor.mean, at, floor(load(predictor.mean, at) + 0.5))
+        store(batch.ranks, at, _scale_rank(load(predictor.log_scale, at)))
     for row in range(count):
-        batch.residuals[row] = level.details.flat[batch.places[row]] - predictor.mean[row]
-        batch.symbols[row] = int(np.rint(clamp(batch.residuals[row], -LARGEST, LARGEST)))
+        batch.scales[row] = int(batch.ranks[row])
+        if level.zeros.size:
+            zero = level.zeros.flat[batch.places[row]]
+            predictor.mean[row] = zero if predictor.mean[row] < zero + 0.5 else predictor.mean[row]
+
+
+@inline
+def _choose(level: Level, mean: Array, batch: Sites, count: int, state: int) -> None:
+    for row in range(count):
+        batch.residuals[row] = level.details.flat[batch.places[row]] - mean[row]
+    for at in range(0, count, LANES):
+        store(batch.residuals, at, clamp(load(batch.residuals, at), -LARGEST, LARGEST))
+    for row in range(count):
+        batch.symbols[row] = int(np.rint(batch.residuals[row]))
     if level.quantiser == TRELLIS:
         search(batch.trellis, state, batch.residuals, batch.scales, batch.symbols[:count])
 
 
 @inline
-def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, row: int, symbol: int, odd: int) -> None:
-    """Decode one site, and note what there is to learn from it."""
-    magnitude, sign, log_scale = abs(symbol), -1.0 if symbol < 0 else 1.0, predictor.log_scale[row]
-    size, scale, mean = point(magnitude, odd), exp2(log_scale), predictor.mean[row]
+def _point(magnitude: Lanes, odd: Lanes) -> Lanes:
+    return where(magnitude > 0, magnitude - 0.5 * odd, 0.0)
+
+
+@inline
+def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at: int, regress: bool) -> None:
+    """Decode some sites, and note what there is to learn from them."""
+    symbol, odd, log_scale = load(batch.signed, at), load(batch.odd, at), load(predictor.log_scale, at)
+    magnitude, sign = absolute(symbol), where(symbol < 0, -1.0, 1.0)
+    size, scale, mean = _point(magnitude, odd), exp2(log_scale), load(predictor.mean, at)
     dead = 0.15 if level.quantiser == TRELLIS else 0.0  # a trellis leans towards zero
-    high = 0.5 * (size + point(magnitude + 1, odd)) + dead
-    low = 0.5 * (size + point(magnitude - 1, odd)) + dead if magnitude else -high
-    by_mean, by_scale = likelihood_slopes(low, high, log_scale)
-    by_mean = by_mean / scale if magnitude else 0.0
-    # The truth is likelier in the half of the interval that is nearer to the prediction.
-    likely = size + (0.28 * by_mean / np.sqrt(36 + by_mean * by_mean) if level.quantiser == ROUNDED else 0.0)
-    level.details.flat[batch.places[row]] = mean + sign * size
-    context = level.context[batch.sites[row]]
-    context[DETAIL], context[SURPRISE], context[SCALE] = mean + sign * likely, likely, scale
-    context[RESIDUAL] = sign * likely
-    by_mean *= sign
-    if level.taught:
-        by_mean = (1 - 2 * sigmoid(batch.residuals[row] / (scale + 0.05))) / (scale + 0.05)
-    set_slopes(predictor, row, by_mean, by_scale)
+    high = 0.5 * (size + _point(magnitude + 1, odd)) + dead
+    low = where(magnitude > 0, 0.5 * (size + _point(magnitude - 1, odd)) + dead, -1 * high)
+    in_scales, by_scale = likelihood_slopes(low, high, log_scale)
+    inwards, likely = where(magnitude > 0, in_scales / scale, 0.0), size
+    if level.quantiser == ROUNDED:  # the truth is likelier in the half of the interval that is nearer to the prediction
+        likely = size + 0.28 * inwards / sqrt(36 + inwards * inwards)
+    detail, by_mean = mean + sign * likely, inwards * sign
+    store(batch.decoded, at, mean + sign * size)
+    store(batch.context, (DETAIL, at), detail)
+    store(batch.context, (SURPRISE, at), likely)
+    store(batch.context, (SCALE, at), scale)
+    store(batch.context, (RESIDUAL, at), sign * likely)
+    if level.learning.taught:
+        by_mean = (1 - 2 * sigmoid(load(batch.residuals, at) / (scale + 0.05))) / (scale + 0.05)
+    set_slopes(predictor, at, by_mean, by_scale)
+    if joint.lanes.size:
+        set_reference_slopes(joint, predictor, at, by_mean)
 
     information = scale * scale / (scale * scale + 0.01)  # a zero that was certain tells nothing
-    predictor.gathered[0] += information
-    weight = np.sqrt(information / (scale * scale + 0.02 + 0.05 * likely * likely))
-    inputs, weighted = predictor.network.units[0][row], predictor.regression.rows[row]
-    factor = np.float32(weight * predictor.activity[row])
-    for tap in range(TAPS + 1):
-        weighted[tap] = factor * inputs[tap]
-    weighted[TAPS] = weight * (mean + sign * likely)
-    if joint.lanes.size:
-        learn_references(joint, predictor, batch.sites[row], row, mean + sign * likely, by_mean, weight)
+    store(batch.information, at, information)
+    if regress:
+        weight = sqrt(information / (scale * scale + 0.02 + 0.05 * likely * likely))
+        factor = weight * load(predictor.activity, at)
+        set_terms(predictor.regression, predictor.network.units[0], factor, weight * detail, at)
+        if joint.lanes.size:
+            set_terms(joint.regression, joint.inputs, weight, weight * (detail - load(predictor.linear, at)), at)
 
 
-@kernel
-def _code_batch(
-    level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, tape: Tape, offsets: Array, count: int, state: int
-) -> int:
-    describe(predictor, level.context, batch.sites[:count], offsets, level.number)
-    if joint.lanes.size:
-        describe_references(joint, predictor, level.context, batch.sites[:count], offsets)
-    predict(predictor, count)
-    if joint.lanes.size:
-        add_references(joint, predictor, count)
-    for row in range(count):
-        batch.scales[row] = scale_class(predictor.log_scale[row])
-        if level.quantiser == WHOLE:
-            predictor.mean[row] = np.floor(predictor.mean[row] + 0.5)
-        elif level.zeros.size:
-            zero = level.zeros.flat[batch.places[row]]
-            predictor.mean[row] = zero if predictor.mean[row] < zero + 0.5 else predictor.mean[row]
-    if len(tape.ends) == 0:
-        _choose(level, predictor, batch, count, state)
-    before = predictor.gathered[0]
-    for row in range(count):
-        symbol = exchange(tape, 2 * batch.scales[row] + (state & 1), batch.symbols[row])
-        _settle(level, predictor, joint, batch, row, symbol, state & 1)
-        if level.quantiser == TRELLIS:
-            state = NEXT_STATE[state, symbol & 1]
-    backward(predictor.network, count)
-    observe(predictor.regression, count)
-    if int(predictor.gathered[0] / UPDATE_EVERY) != int(before / UPDATE_EVERY):
-        update(predictor.network, level.rate)
-    if int(predictor.gathered[0] / REFIT_EVERY) != int(before / REFIT_EVERY):
-        refit(predictor.regression)
-    if joint.lanes.size:
-        observe(joint.regression, count)
-        if int(predictor.gathered[0] / REFIT_JOINT_EVERY) != int(before / REFIT_JOINT_EVERY):
-            refit(joint.regression)
-    return state
+@inline
+def _gather_information(gathered: Array, information: Array) -> tuple[float, float]:
+    """Add to `gathered[0]`, and return it as it was and as it is."""
+    before = after = gathered[0]
+    for row in range(len(information)):
+        after += information[row]
+    gathered[0] = after
+    return before, after
+
+
+@inline
+def _passes(gathered: tuple[float, float], every: int) -> bool:
+    return int(gathered[0] / every) != int(gathered[1] / every)
 
 
 @kernel
@@ -233,19 +258,75 @@ def code_phase(
     level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, tape: Tape, offsets: Array, top: int, left: int
 ) -> None:
     """Go east along bands of the phase's rows, each row two sites behind the one above."""
-    planes, rows, columns = level.details.shape
+    (planes, rows, columns), learning = level.details.shape, level.learning
     # Low bands keep the learning local, but a trellis gains from a long run.
-    state, band = 0, BATCH if level.quantiser == TRELLIS else 32
+    state, batches, band = np.int64(0), np.int64(0), BATCH if level.quantiser == TRELLIS else 32
     for plane in range(planes):
         for first in range(top, rows, 2 * band):
             for front in range(left, columns + 4 * band, 2):
-                count = 0
-                for row in range(first, min(first + 2 * band, rows), 2):
-                    column = front - 2 * (row - first)
-                    if 0 <= column < columns and level.active[plane, row, column]:
-                        batch.places[count] = (plane * rows + row) * columns + column
-                        padded_row = plane * (rows + 2 * MARGIN) + row + MARGIN
-                        batch.sites[count] = padded_row * (columns + 2 * MARGIN) + column + MARGIN
-                        count += 1
-                if count:
-                    state = _code_batch(level, predictor, joint, batch, tape, offsets, count, state)
+                count = _list_sites(level, batch, plane, first, min(first + 2 * band, rows), front)
+                if not count:
+                    continue
+                _predict(level, predictor, joint, batch, offsets, count)
+                state = _exchange_symbols(level, predictor.mean, batch, tape, count, state)
+                regress = batches % learning.regression_stride == 0
+                for at in range(0, count, LANES):
+                    _settle(level, predictor, joint, batch, at, regress)
+                _record(level, predictor.linear, joint.lanes, batch, count)
+                if batches % learning.network_stride == 0:
+                    backward(predictor.network, count)
+                    gathered = _gather_information(predictor.gathered, batch.information[:count])
+                    if _passes(gathered, learning.update_every):
+                        update(predictor.network, learning.rate)
+                if regress:
+                    _regress(predictor, joint, learning, batch.information[:count])
+                batches += 1
+
+
+@inline
+def _list_sites(level: Level, batch: Sites, plane: int, first: int, stop: int, front: int) -> int:
+    (_, rows, columns), count = level.details.shape, 0
+    for row in range(first, stop, 2):
+        column = front - 2 * (row - first)
+        if 0 <= column < columns and level.active[plane, row, column]:
+            batch.places[count] = (plane * rows + row) * columns + column
+            padded_row = plane * (rows + 2 * MARGIN) + row + MARGIN
+            batch.sites[count] = padded_row * (columns + 2 * MARGIN) + column + MARGIN
+            count += 1
+    return count
+
+
+@inline
+def _exchange_symbols(level: Level, mean: Array, batch: Sites, tape: Tape, count: int, state: int) -> int:
+    """Return the trellis's state after them."""
+    if len(tape.ends) == 0:
+        _choose(level, mean, batch, count, state)
+    for row in range(count):
+        symbol = exchange(tape, 2 * batch.scales[row] + (state & 1), batch.symbols[row])
+        batch.signed[row], batch.odd[row] = symbol, state & 1
+        if level.quantiser == TRELLIS:
+            state = NEXT_STATE[state, symbol & 1]
+    return state
+
+
+@inline
+def _record(level: Level, linear: Array, lanes: Array, batch: Sites, count: int) -> None:
+    for row in range(count):
+        site = np.uint64(batch.sites[row])
+        level.details.flat[batch.places[row]] = batch.decoded[row]
+        for plane in range(4):
+            level.context[site, plane] = batch.context[plane, row]
+        if lanes.size:
+            lanes[site, OWN] = batch.context[DETAIL, row] - linear[row]
+
+
+@inline
+def _regress(predictor: PhaseModel, joint: Joint, learning: Learning, information: Array) -> None:
+    gathered = _gather_information(predictor.gathered[1:], information)
+    observe(predictor.regression, len(information))
+    if _passes(gathered, learning.refit_every):
+        refit(predictor.regression)
+    if joint.lanes.size:
+        observe(joint.regression, len(information))
+        if _passes(gathered, learning.refit_joint_every):
+            refit(joint.regression)
