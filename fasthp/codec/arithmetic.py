@@ -3,6 +3,7 @@
 Only IEEE 754's correctly rounded operations are used, in a fixed order: no fast-math, no fused multiply-add, no libm.
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,8 @@ _COMPILED = "arithmetic", "bits", "joint", "lanes", "network", "phases", "scan"
 _DIGEST = digest_of(Path(__file__).with_name(f"{name}.py") for name in _COMPILED)
 # Kernels allocate nothing, so they can do without reference counts.
 kernel = cached_jit(_DIGEST, nogil=True, _nrt=False, forceinline=True)
-# Only compiled code can call these. They compile much faster for it.
-_INNER: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-routine: Any = numba.njit(**_INNER)
-inline: Any = numba.njit(forceinline=True, **_INNER)
+routine = cached_jit(_DIGEST, inner=True, _nrt=False)
+inline = cached_jit(_DIGEST, inner=True, _nrt=False, forceinline=True)
 
 # A tile's shape changes the speed only: each sum is taken in the same order.
 _WIDE = numba.config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f")
@@ -45,7 +44,7 @@ _IN_ORDER = np.arange(LANES)
 
 def aligned_zeros(*shape: int, dtype: Any = np.float32) -> Array:
     """Return an array that starts on a cache line, as wide vectors are slow across two."""
-    memory = np.zeros(np.dtype(dtype).itemsize * int(np.prod(shape)) + 64, np.uint8)
+    memory = np.zeros(np.dtype(dtype).itemsize * math.prod(shape) + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
@@ -83,8 +82,10 @@ _add_tile, _add_narrow_tile = _tile_adder(COLUMNS), _tile_adder(LANES)
 
 @routine
 def add_product(out: Array, a: Array, b: Array, sizes: tuple[int, int, int], upper: np.bool_) -> None:
-    """Add `a @ b` to `out` in float32, for `sizes` rows, depth and columns, or only where that is not far below the
-    diagonal. Whole tiles are filled: up to a multiple of 8 rows and 16 columns."""
+    """Add `a @ b` to `out` in float32, or only its `upper` triangle. `sizes` are the rows, depth and columns.
+
+    Whole tiles are filled: up to a multiple of 8 rows and 16 columns.
+    """
     rows, depth, columns = sizes
     strides = out.strides[0], a.strides[0], a.strides[1], b.strides[0]
     for row in range(0, rows, ROWS):

@@ -1,6 +1,7 @@
 """Choosing how to code one field's values in one piece."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
 from itertools import product
@@ -47,6 +48,8 @@ from fasthp.codec.values import (
 _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
 _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
+# Past each count of pixels, learning is thinned once more. Each costs under 2% of the size.
+_THINNED_FROM = 0, 1 << 16, 1 << 18, 1 << 21
 
 
 class Trial(NamedTuple):
@@ -137,6 +140,11 @@ def _halvings(cells: Cells, steps: Array, largest: float) -> Cells:
     return Cells(cells.sides, np.rint(fill_gaps(halvings, steps > 0)).clip(0, MOST_HALVINGS))
 
 
+def _thinning(piece: Piece, earlier: Earlier) -> int:
+    """Linked planes have much more to learn."""
+    return 1 if earlier.traces else bisect_left(_THINNED_FROM, np.count_nonzero(piece.valid))
+
+
 def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tuning], Trial]:
     """Return a function that codes the piece as a pyramid. Its bytes are empty where exact values are sure to win."""
     placement, values, valid = piece
@@ -157,7 +165,7 @@ def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tunin
     restoration = Restoration(step, float(values[near].min()), float(values[near].max()), whole, logarithmic)
     latitudes = (placement.north, placement.south) if quantiser == TRELLIS else (0, 0)
     plain = quantiser == ROUNDED and scales is None and not logarithmic
-    snaps = plain and fades_to_zero(steps[near])
+    snaps, thinning = plain and fades_to_zero(steps[near]), _thinning(piece, earlier)
 
     @cache
     def run(scheme: Scheme) -> Trial:
@@ -172,5 +180,5 @@ def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tunin
         return Trial(len(data) + float(np.square(errors[planes_valid]).sum()) / _BYTE_WORTH, data)
 
     return lambda tuning: run(
-        Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes, snaps)
+        Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes, snaps, thinning)
     )

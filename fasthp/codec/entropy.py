@@ -25,7 +25,7 @@ _EDGES = np.array(
 )
 _WIDTHS = np.diff(_EDGES)
 TOKENS = len(_WIDTHS)
-_PART = 1 << 21  # the widest uniform number that is coded at once
+_PART_BITS = 21  # of the widest uniform number that is coded at once
 
 
 def blank_tape(room: int) -> Tape:
@@ -49,7 +49,7 @@ def _table(counts: Array) -> object:
 
 def _runs(tokens: Array, prior: Array) -> Iterator[tuple[Array, object]]:
     """Yield growing runs of `tokens`, each with a model that has counted those before it."""
-    counts, start = prior.astype(np.float64), 0
+    counts, start = prior, 0
     while start < len(tokens):
         run = tokens[start : start + 32 + min(start // 2, 8192)]
         yield run, _table(counts)
@@ -61,17 +61,24 @@ def _count_ranges(lengths: Array) -> Array:
     return (1 << np.maximum(lengths - 1, 0)).astype(np.int64)
 
 
+def _uniform_parts(ranges: Array) -> Iterator[tuple[int, Array | slice, Array]]:
+    """Yield for the low and the high part of numbers: its shift, the numbers that have one, and its ranges."""
+    for shift, sizes in ((0, np.minimum(ranges, 1 << _PART_BITS)), (_PART_BITS, ranges >> _PART_BITS)):
+        if (wide := sizes > 1).any():
+            chosen = slice(None) if wide.all() else wide
+            yield shift, chosen, sizes[chosen].astype(np.int32)
+
+
 def _write_uniform(encoder: constriction.stream.queue.RangeEncoder, numbers: Array, ranges: Array) -> None:
-    for part, sizes in ((numbers % _PART, np.minimum(ranges, _PART)), (numbers // _PART, ranges // _PART)):
-        encoder.encode(part[sizes > 1].astype(np.int32), _models.Uniform(), sizes[sizes > 1].astype(np.int32))
+    """`ranges` are powers of two."""
+    for shift, chosen, sizes in _uniform_parts(ranges):
+        encoder.encode((numbers[chosen] >> shift).astype(np.int32) & (sizes - 1), _models.Uniform(), sizes)
 
 
 def _read_uniform(decoder: constriction.stream.queue.RangeDecoder, ranges: Array) -> Array:
     numbers = np.zeros(len(ranges), np.int64)
-    for unit, sizes in ((1, np.minimum(ranges, _PART)), (_PART, ranges // _PART)):
-        numbers[sizes > 1] += unit * decoder.decode(_models.Uniform(), sizes[sizes > 1].astype(np.int32)).astype(
-            np.int64
-        )
+    for shift, chosen, sizes in _uniform_parts(ranges):
+        numbers[chosen] += decoder.decode(_models.Uniform(), sizes).astype(np.int64) << shift
     return numbers
 
 
@@ -94,7 +101,9 @@ def _queues(tape: Tape, count: int) -> list[Array]:
 
 def count_tokens(tape: Tape, classes: int) -> Array:
     """Return how often each is stored, [classes, TOKENS]."""
-    return np.stack([np.bincount(tokens_of(queue), minlength=TOKENS) for queue in _queues(tape, classes)])
+    queues = _queues(tape, classes)
+    starts = np.repeat(np.arange(classes) * TOKENS, [len(queue) for queue in queues])
+    return np.bincount(starts + tokens_of(np.concatenate(queues)), minlength=classes * TOKENS).reshape(classes, TOKENS)
 
 
 def pack(tape: Tape, priors: Array) -> bytes:

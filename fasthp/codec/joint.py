@@ -31,11 +31,12 @@ class Joint(NamedTuple):
     regression: Regression  # of the plane's own innovation
     taps: Array  # the offsets in the flat lanes of its inputs after the computed ones
     around: Array  # [8]: the offsets of the nearest sites, coded or not
-    weights: Array  # [3, TAPS] float32: for the window, for those sites, and of the linear predictor
+    weights: Array  # [2, WINDOW] float32: of the window's sites, and of those
     by_site: Array  # [BATCH, MOMENTS] float32
     moments: Array  # [MOMENTS, PITCH]
     inputs: Array  # [JOINT_TAPS, PITCH] float32, of the regression
-    linear: Array  # [BATCH]: its predictions
+    solution: Array  # [TAPS] float32: the plane's own linear predictor
+    linear: Array  # [BATCH]: the joint regression's predictions
 
 
 @inline
@@ -43,7 +44,7 @@ def compare(joint: Joint, predictor: PhaseModel, sites: Array, offsets: Array, c
     """Take the moments around each site, whose own context is gathered. Here the lanes are those of one site."""
     lanes, weights, by_site, residuals = joint.lanes, joint.weights, joint.by_site, predictor.nearby[RESIDUAL]
     for tap in range(TAPS):
-        weights[2, tap] = predictor.regression.solution[tap]
+        joint.solution[tap] = predictor.regression.solution[tap]
     for row in range(count):
         site = sites[row]
         square = around = by_residual = by_innovation = linear = single(0.0)
@@ -54,9 +55,9 @@ def compare(joint: Joint, predictor: PhaseModel, sites: Array, offsets: Array, c
             square += weighted * values
             by_residual += weighted * residuals[tap, row]
             by_innovation += weighted * lanes[np.uint64(near), OWN]
-            linear += weights[2, tap] * values
+            linear += joint.solution[tap] * values
         for tap in range(WINDOW, TAPS):
-            linear += weights[2, tap] * load(lanes, (site + offsets[tap], 0))
+            linear += joint.solution[tap] * load(lanes, (site + offsets[tap], 0))
         for tap in range(len(joint.around)):
             values = load(lanes, (site + joint.around[tap], 0))
             around += weights[1, tap] * values * values

@@ -3,6 +3,7 @@
 Sites are worked on in lanes: `at` is the first of 16 in a batch.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ NEAR, SURPRISES, SCALES, RESIDUALS, WINDOW = 12, 16, 8, 24, 32  # the nearest ne
 _SURPRISES_AT, _SCALES_AT, _SUMMARY_AT, _RESIDUALS_AT = 48, 64, 72, 80  # among the network's inputs
 _LEAST_LOG_SCALE = -4.6
 Phase = tuple[int, int]  # the parities of a site's row and column
+Phases = tuple[Phase, ...]  # in the order of coding
 
 
 class Regression(NamedTuple):
@@ -92,9 +94,10 @@ def new_predictor(weights: Array, used: int = USED) -> PhaseModel:
     return PhaseModel._make((*learners, aligned_zeros(4, TAPS, PITCH), *predictions, np.zeros(2)))
 
 
-def neighbours(phase: Phase, earlier: tuple[Phase, ...]) -> Array:
+@cache
+def neighbours(phases: Phases, phase: Phase) -> Array:
     """Return the offsets [TAPS, 2] of the nearest sites that are coded before one of `phase`."""
-    reach = range(-MARGIN, MARGIN + 1)
+    reach, earlier = range(-MARGIN, MARGIN + 1), ((0, 0), *phases[: phases.index(phase)])
     known = [
         (down * down + right * right, down, right)
         for down in reach

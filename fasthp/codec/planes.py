@@ -24,13 +24,7 @@ from fasthp.codec.scan import (
 from fasthp.codec.transforms import COARSE, analyse, blur, coverage, interpolate, level_shapes, synthesise
 
 _PIXEL_PHASES, _WAVELET_PHASES = ((1, 1), (0, 1), (1, 0)), ((0, 1), (1, 0), (1, 1))
-_OFFSETS = {
-    phases: {phase: neighbours(phase, ((0, 0), *phases[:number])) for number, phase in enumerate(phases)}
-    for phases in (_PIXEL_PHASES, _WAVELET_PHASES)
-}
-
-
-LEARN = lambda rate, number, taught: Learning(rate, taught=taught)
+_STRIDES = 1, 1, 3, 5, 7, 11, 15, 21  # odd, as the sites of every other batch lie alike among the coarser ones
 
 
 class Scheme(NamedTuple):
@@ -42,6 +36,12 @@ class Scheme(NamedTuple):
     north: int = 0  # the latitudes of the planes' top and bottom in degrees: steps grow towards the poles
     south: int = 0
     snaps: bool = False  # predictions under half a step become zero, so that a dry region gets no drizzle
+    thinning: int = 0  # each more learns from fewer of the finest sites, which is faster; from 1, bands overlap
+
+    def learning(self, number: int) -> Learning:
+        """Return how one level is learnt from."""
+        strides = (_STRIDES[max(self.thinning - number - less, 0)] for less in (0, 1))
+        return Learning((1 << self.pace) / 65536, *strides)
 
     def steps(self, number: int, rows: int) -> Array:
         """Return the steps [rows, 1] of one level."""
@@ -84,8 +84,8 @@ def code_pyramid(
         return scheme.steps(number, rows) * (1.0 if scales is None else scales[:, :: 1 << number, :: 1 << number])
 
     teaching_rate, prices = (0, np.zeros((0, 0))) if goal is None else (goal.teaching_rate, goal.prices)
-    rate, batch = teaching_rate or (1 << scheme.pace) / 65536, new_batch(new_trellis(prices))
-    offsets = _OFFSETS[_WAVELET_PHASES if scheme.quantiser == TRELLIS else _PIXEL_PHASES]
+    batch = new_batch(new_trellis(prices))
+    phases = _WAVELET_PHASES if scheme.quantiser == TRELLIS else _PIXEL_PHASES
     *finer, _ = coverage(valid)
     step = steps_of(len(finer), 1)
     symbols = np.zeros(len(valid)) if goal is None else np.rint(goal.targets[-1] / step).clip(-LARGEST, LARGEST)
@@ -100,10 +100,11 @@ def code_pyramid(
         details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)
         zeros = -base / steps if scheme.snaps else np.zeros((0, 0, 0))
         arrays = details, np.ascontiguousarray(active), zeros, context.reshape(-1, 4)
-        level = Level(*arrays, number, scheme.quantiser, LEARN(rate, number, teaching_rate > 0))
-        joints = learner.joints(number, active.shape, steps, offsets)
-        for phase, predictor, joint in zip(offsets, learner.predictors, joints, strict=True):
-            code_phase(level, predictor, joint, batch, tape, offsets[phase] @ [context.shape[2], 1], *phase)
+        learning = Learning(teaching_rate, taught=True) if teaching_rate else scheme.learning(number)
+        level = Level(*arrays, number, scheme.quantiser, scheme.thinning > 0, learning)
+        joints = learner.joints(number, active.shape, steps, phases)
+        for phase, predictor, joint in zip(phases, learner.predictors, joints, strict=True):
+            code_phase(level, predictor, joint, batch, tape, neighbours(phases, phase) @ [context.shape[2], 1], *phase)
         details *= steps
         details += base
         details[COARSE] = values

@@ -1,6 +1,7 @@
 """What a plane takes from those that were decoded before it, and what it leaves for later ones."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from fasthp.codec.entropy import count_tokens
 from fasthp.codec.joint import INNOVATIONS, JOINT_TAPS, JOINT_USED, MOMENTS, REFERENCES, USUAL, Joint
 from fasthp.codec.lanes import LANES
 from fasthp.codec.network import BATCH, PITCH
-from fasthp.codec.phases import INSIDE, MARGIN, TAPS, WINDOW, Phase, PhaseModel, Regression, new_predictor, new_regression
+from fasthp.codec.phases import INSIDE, MARGIN, TAPS, WINDOW, Phase, PhaseModel, Phases, Regression, neighbours, new_predictor, new_regression
 from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import LARGEST, TRELLIS, Tape
 from fasthp.codec.transforms import COARSE, analyse, blur, interpolate
@@ -62,6 +63,7 @@ _NO_JOINT = Joint(
     new_regression(),
     *np.zeros((2, 0), np.int64),
     *np.zeros((4, 0, 0), np.float32),
+    np.zeros(0, np.float32),
     np.zeros(0),
 )
 
@@ -78,6 +80,8 @@ class Learner:
             return
         self.predictors = [new_predictor(weights, JOINT_USED) for weights in self.prior.weights]
         self._regressions = [new_regression(JOINT_TAPS) for _ in self.predictors]
+        shapes = (BATCH, MOMENTS), (MOMENTS, PITCH), (JOINT_TAPS, PITCH), (TAPS,)
+        self._workspace = *(aligned_zeros(*shape) for shape in shapes), np.zeros(BATCH)
         planes = {lane: trace.planes for lane, trace in enumerate(earlier.traces[1:]) if trace is not None}
         if self._memory is not None:
             planes[REFERENCES - 1] = self._memory.mean
@@ -88,10 +92,10 @@ class Learner:
         self._surprises: dict[int, Array] = {}
         self._lanes = np.zeros((1, 1, 1, LANES), np.float32)
 
-    def joints(self, number: int, shape: tuple[int, ...], steps: Array, offsets: dict[Phase, Array]) -> list[Joint]:
+    def joints(self, number: int, shape: tuple[int, ...], steps: Array, phases: Phases) -> list[Joint]:
         """Return what the references tell each phase of a level. Levels come from coarse to fine."""
         if not self._linked:
-            return [_NO_JOINT] * len(offsets)
+            return [_NO_JOINT] * len(phases)
         width = shape[2] + 2 * MARGIN
         padded = aligned_zeros(shape[0], shape[1] + 2 * MARGIN, width, LANES)
         lanes, waiting = padded[INSIDE], iter(self._references)
@@ -102,9 +106,10 @@ class Learner:
         if self._memory is not None:
             lanes[..., USUAL] = self._memory.surprises[number]
         self._lanes = lanes
+        flat, taps, around = padded.reshape(-1, LANES), _TAPS @ [1, width * LANES, LANES], _AROUND @ [width, 1]
         return [
-            _new_joint(padded.reshape(-1, LANES), width, regression, *phase)
-            for regression, phase in zip(self._regressions, offsets.items(), strict=True)
+            Joint._make((flat, regression, taps, around, _weights(phases, phase), *self._workspace))
+            for regression, phase in zip(self._regressions, phases, strict=True)
         ]
 
     def note(self, number: int, surprises: Array) -> None:
@@ -147,11 +152,11 @@ def _learnt(predictor: PhaseModel, joint: Regression) -> list[Array]:
     return [predictor.network.weights, predictor.network.squares, predictor.network.updates, *sums]
 
 
-def _new_joint(lanes: Array, width: int, regression: Regression, phase: Phase, offsets: Array) -> Joint:
-    weights = np.zeros((3, TAPS), np.float32)
-    for row, sites in zip(weights, (offsets[:WINDOW], _AROUND), strict=False):
+@cache
+def _weights(phases: Phases, phase: Phase) -> Array:
+    """Return those of the window, and of the sites right around."""
+    weights = np.zeros((2, WINDOW), np.float32)
+    for row, sites in zip(weights, (neighbours(phases, phase)[:WINDOW], _AROUND), strict=True):
         shares = np.where(((sites + phase) % 2).any(1), 1, _COARSE_WEIGHT) / (12 + (sites * sites).sum(1))
         row[: len(sites)] = shares / shares.cumsum()[-1]
-    taps, around = _TAPS @ [1, width * LANES, LANES], _AROUND @ [width, 1]
-    by_site, moments, inputs = aligned_zeros(BATCH, MOMENTS), aligned_zeros(MOMENTS, PITCH), aligned_zeros(JOINT_TAPS, PITCH)
-    return Joint(lanes, regression, taps, around, weights, by_site, moments, inputs, np.zeros(BATCH))
+    return weights

@@ -115,6 +115,7 @@ class Level(NamedTuple):
     context: Array  # [padded sites, 4] float32
     number: int  # 0 is the finest
     quantiser: int
+    overlaps: bool  # each row of a band starts as soon as that of the last band ends, so that batches stay full
     learning: Learning
 
 
@@ -260,39 +261,45 @@ def code_phase(
     """Go east along bands of the phase's rows, each row two sites behind the one above."""
     (planes, rows, columns), learning = level.details.shape, level.learning
     # Low bands keep the learning local, but a trellis gains from a long run.
-    state, batches, band = np.int64(0), np.int64(0), BATCH if level.quantiser == TRELLIS else 32
-    for plane in range(planes):
-        for first in range(top, rows, 2 * band):
-            for front in range(left, columns + 4 * band, 2):
-                count = _list_sites(level, batch, plane, first, min(first + 2 * band, rows), front)
-                if not count:
-                    continue
-                _predict(level, predictor, joint, batch, offsets, count)
-                state = _exchange_symbols(level, predictor.mean, batch, tape, count, state)
-                regress = batches % learning.regression_stride == 0
-                for at in range(0, count, LANES):
-                    _settle(level, predictor, joint, batch, at, regress)
-                _record(level, predictor.linear, joint.lanes, batch, count)
-                if batches % learning.network_stride == 0:
-                    backward(predictor.network, count)
-                    gathered = _gather_information(predictor.gathered, batch.information[:count])
-                    if _passes(gathered, learning.update_every):
-                        update(predictor.network, learning.rate)
-                if regress:
-                    _regress(predictor, joint, learning, batch.information[:count])
-                batches += 1
+    state, batches, height = np.int64(0), np.int64(0), 2 * BATCH if level.quantiser == TRELLIS else 64
+    lag = 2 * min(height, rows + 1 & -2)  # in columns, of a band's last row
+    period = max(columns + 1 & -2, lag) if level.overlaps else (columns + 1 & -2) + lag
+    bands = (rows - top + height - 1) // height
+    for band in range(planes * bands + 1 if bands else 0):
+        own = band // bands, top + band % bands * height, height
+        previous = (band - 1) // bands, top + (band - 1) % bands * height, height
+        for front in range(left, period, 2):
+            count = _list_sites(level, batch, previous, front + period, _list_sites(level, batch, own, front, np.int64(0)))
+            if not count:
+                continue
+            _predict(level, predictor, joint, batch, offsets, count)
+            state = _exchange_symbols(level, predictor.mean, batch, tape, count, state)
+            regress = batches % learning.regression_stride == 0
+            for at in range(0, count, LANES):
+                _settle(level, predictor, joint, batch, at, regress)
+            _record(level, predictor.linear, joint.lanes, batch, count)
+            if batches % learning.network_stride == 0:
+                backward(predictor.network, count)
+                if _passes(_gather_information(predictor.gathered, batch.information[:count]), learning.update_every):
+                    update(predictor.network, learning.rate)
+            if regress:
+                _regress(predictor, joint, learning, batch.information[:count])
+            batches += 1
 
 
 @inline
-def _list_sites(level: Level, batch: Sites, plane: int, first: int, stop: int, front: int) -> int:
-    (_, rows, columns), count = level.details.shape, 0
-    for row in range(first, stop, 2):
-        column = front - 2 * (row - first)
-        if 0 <= column < columns and level.active[plane, row, column]:
-            batch.places[count] = (plane * rows + row) * columns + column
-            padded_row = plane * (rows + 2 * MARGIN) + row + MARGIN
-            batch.sites[count] = padded_row * (columns + 2 * MARGIN) + column + MARGIN
-            count += 1
+def _list_sites(level: Level, batch: Sites, band: tuple[int, int, int], front: int, count: int) -> int:
+    """Add the sites of a band (its plane, first row and height) whose first row has reached the column `front`."""
+    (planes, rows, columns), (plane, first, height) = level.details.shape, band
+    if 0 <= plane < planes:
+        finished = max(front - columns + 4, 0) // 4
+        for row in range(first + 2 * finished, min(first + min(height, front // 2 + 1), rows), 2):
+            column = front - 2 * (row - first)
+            place = (plane * rows + row) * columns + column
+            if level.active.flat[place]:
+                padded_row = plane * (rows + 2 * MARGIN) + row + MARGIN
+                batch.places[count], batch.sites[count] = place, padded_row * (columns + 2 * MARGIN) + column + MARGIN
+                count += 1
     return count
 
 

@@ -29,7 +29,7 @@ def _add_neighbours(lines: Array, parity: int, factor: float) -> None:
 
 
 def _directions(level: Array) -> list[Array]:
-    return [np.moveaxis(level, axis, 0) for axis in (1, 2) if level.shape[axis] > 1]
+    return [level.swapaxes(0, axis) for axis in (1, 2) if level.shape[axis] > 1]
 
 
 def analyse(values: Array) -> list[Array]:
@@ -56,25 +56,24 @@ def synthesise(level: Array) -> None:
 
 def interpolate(coarse: Array, shape: Shape) -> Array:
     """Return the finer level of `shape` by cubic interpolation."""
-    for axis in (2, 1):
-        lines = np.moveaxis(coarse, axis, 0)
-        padded = np.concatenate([lines[:1], lines, lines[-1:], lines[-1:]])
-        coarse = np.empty((*coarse.shape[:axis], shape[axis], *coarse.shape[axis + 1 :]))
-        finer = np.moveaxis(coarse, axis, 0)
-        finer[::2] = lines
-        finer[1::2] = (0.5625 * (padded[1:-2] + padded[2:-1]) - 0.0625 * (padded[:-3] + padded[3:]))[: shape[axis] // 2]
-    return coarse
-
-
-def _bordered(values: Array) -> Array:
-    return np.pad(values, ((0, 0), (1, 1), (1, 1)), "edge")
+    finer = np.empty(shape)
+    finer[COARSE] = coarse
+    for axis, known, unknown in ((2, coarse, finer[:, ::2, 1::2]), (1, finer[:, ::2], finer[:, 1::2])):
+        lines, between = known.swapaxes(0, axis), unknown.swapaxes(0, axis)
+        padded = np.concatenate([lines[:1], lines, lines[-1:], lines[-1:]])[: len(between) + 3]
+        near, far = padded[1:-2] + padded[2:-1], padded[:-3] + padded[3:]
+        near *= 0.5625
+        far *= 0.0625
+        np.subtract(near, far, out=between)
+    return finer
 
 
 def blur(values: Array) -> Array:
     """Average with the weights 1, 2, 1 in each direction."""
-    padded = _bordered(values)
-    rows = padded[:, :-2] + padded[:, 2:] + 2 * padded[:, 1:-1]
-    return (rows[:, :, :-2] + rows[:, :, 2:] + 2 * rows[:, :, 1:-1]) / 16
+    padded = np.concatenate([values[:, :1], values, values[:, -1:]], 1)
+    rows = padded[:, :-2] + padded[:, 2:] + 2 * values
+    padded = np.concatenate([rows[..., :1], rows, rows[..., -1:]], 2)
+    return (padded[..., :-2] + padded[..., 2:] + 2 * rows) / 16
 
 
 def coverage(valid: Array) -> list[Array]:

@@ -23,6 +23,7 @@ MOST_TIGHTENING, MOST_PACE, MOST_HALVINGS = 8, 8, 800
 _MOST_PARTS = 8
 _HEAD = struct.Struct("<BBBbb?BII")  # the scheme, the flags, the step, and the count of exceptions
 _NEVER_NEGATIVE, _LIMITED, _WHOLE, _LOGARITHMIC, _LOCAL = (1 << bit for bit in range(5))
+_THINNING = 1 << 5  # the rest of the flags' byte
 _PAIR = struct.Struct("<II")
 
 
@@ -71,7 +72,9 @@ class CodedLevels(NamedTuple):
     def to_bytes(self) -> bytes:
         step, low, high, whole, logarithmic = self.restoration
         flags = _LIMITED | _WHOLE * whole | _LOGARITHMIC * logarithmic | _LOCAL * (self.halvings is not None)
-        data = _HEAD.pack(*self.scheme, flags, int(np.float64(step).view(np.uint64)) >> 32, len(self.places))
+        *settings, thinning = self.scheme
+        step_bits = int(np.float64(step).view(np.uint64)) >> 32
+        data = _HEAD.pack(*settings, flags + _THINNING * thinning, step_bits, len(self.places))
         data += np.array([low, high], _limits_dtype(self.exceptions.dtype)).tobytes()
         if self.halvings is not None:
             data += _PAIR.pack(*self.halvings.sides) + deflate([self.halvings.numbers.ravel().astype(np.uint16)])
@@ -178,13 +181,14 @@ def _decode_plain(placement: Placement, valid: Array, dtype: np.dtype, data: byt
 
 def _parse_pyramid(data: bytes, placement: Placement, dtype: np.dtype) -> CodedLevels:
     *fields, flags, step_bits, count = _HEAD.unpack_from(data)
-    scheme, step, rest = Scheme(*fields), float(np.uint64(step_bits << 32).view(np.float64)), data[_HEAD.size :]
+    scheme = Scheme._make((*fields, flags // _THINNING))
+    step, rest = float(np.uint64(step_bits << 32).view(np.float64)), data[_HEAD.size :]
     low, high = 0.0 if flags & _NEVER_NEGATIVE else -math.inf, math.inf
     if flags & _LIMITED:
         limits = np.frombuffer(rest, _limits_dtype(dtype), 2)
         (low, high), rest = limits.tolist(), rest[limits.nbytes :]
     known = scheme.quantiser <= TRELLIS and scheme.tightening <= MOST_TIGHTENING and scheme.pace <= MOST_PACE
-    known &= flags < 2 * _LOCAL and (not scheme.snaps or scheme.quantiser == ROUNDED)
+    known &= not scheme.snaps or scheme.quantiser == ROUNDED
     if not (known and 0 < step < math.inf and low <= high and count <= len(placement.places) and dtype.kind != "b"):
         raise InputError("its settings are impossible")
     halvings, rest = _parse_halvings(rest, placement.shape) if flags & _LOCAL else (None, rest)
