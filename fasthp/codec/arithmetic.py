@@ -22,6 +22,7 @@ from fasthp.codec.lanes import (
     four_columns,
     in_all_lanes,
     load,
+    row_starts,
     store,
     two_to_the,
     where,
@@ -29,7 +30,7 @@ from fasthp.codec.lanes import (
 from fasthp.compiling import cached_jit, digest_of
 
 Array = np.ndarray
-_COMPILED = "arithmetic", "bits", "joint", "lanes", "network", "phases", "scan"
+_COMPILED = "arithmetic", "bits", "joint", "lanes", "network", "phases", "scan", "transforms"
 _DIGEST = digest_of(Path(__file__).with_name(f"{name}.py") for name in _COMPILED)
 # Kernels allocate nothing, so they can do without reference counts.
 kernel = cached_jit(_DIGEST, nogil=True, _nrt=False, forceinline=True)
@@ -101,9 +102,10 @@ def add_product(out: Array, a: Array, b: Array, sizes: tuple[int, int, int], upp
 @routine
 def transpose(out: Array, matrix: Array, rows: int, columns: int) -> None:
     """Whole blocks are filled: up to a multiple of 16 rows and 4 columns of `matrix`."""
+    starts = row_starts(_IN_ORDER, 0, matrix.shape[1])
     for row in range(0, rows, LANES):
         for column in range(0, columns, 4):
-            four = four_columns(matrix, (row, column), _IN_ORDER, 0)
+            four = four_columns(matrix, (row, column), starts)
             for place in range(4):
                 store(out, (column + place, row), four[place])
 

@@ -11,7 +11,7 @@ import numpy as np
 from fasthp.codec.encoder import encode_piece, encode_values
 from fasthp.codec.envelope import Container, Writer, whole_numbers
 from fasthp.codec.parts import Aim, Lattice, is_whole, without_outliers
-from fasthp.codec.placement import SIDE, Piece, Placement, cut, in_rows, in_squares, place
+from fasthp.codec.placement import Piece, Placement, cut, place_in_rows, place_nested
 from fasthp.codec.request import ABSOLUTE
 from fasthp.codec.values import decode_piece, decode_values
 from fasthp.errors import InputError
@@ -26,13 +26,10 @@ def _pieces(shape: tuple[int, ...], nested: bool) -> Iterator[tuple[slice, Place
     """Rows are as long as the last axis, but a very narrow or flat array is folded."""
     size, tiles = math.prod(shape), all_tiles(math.prod(shape))
     width = next((length for length in reversed(shape) if length > 1), 1)
-    position = (
-        partial(in_squares, SIDE)
-        if nested
-        else partial(in_rows, width if 8 <= width <= min(size // 8, 1 << 16) else TILE)
-    )
+    width = width if 8 <= width <= min(size // 8, 1 << 16) else TILE
+    place = place_nested if nested else partial(place_in_rows, width=width)
     for start, stop in cut(tiles):
-        yield slice(start * TILE, stop * TILE), place(tiles[start:stop], size, position)
+        yield slice(start * TILE, stop * TILE), place(tiles[start:stop], size)
 
 
 def _ordinary(values: np.ndarray, gap: float | None, exact: tuple[float, ...]) -> np.ndarray:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from fasthp.codec import placement
 from fasthp.codec.encoder import encode_piece, tune
 from fasthp.codec.links import MAX_RUN_VALUES, Links, Run
-from fasthp.codec.parts import Aim, Tuning
+from fasthp.codec.parts import Aim, Search, Tuning
 from fasthp.codec.patches import worst_patch
-from fasthp.codec.pieces import FieldSurvey, read_piece, samples
+from fasthp.codec.pieces import SAMPLE, FieldSurvey, read_piece, samples
 from fasthp.codec.placement import Piece, cut, in_threads
 from fasthp.codec.references import Earlier, Trace
 from fasthp.io.source import Source
@@ -38,7 +38,11 @@ def tune_columns(
 ) -> dict[int, Aim]:
     """A variable's most varied column is tuned for all. A sample that is coded alone tells nothing of a linked pace."""
     if effort != 2:
-        return {place: aim._replace(tuning=Tuning() if effort == 1 else None) for place, aim in aims.items()}
+        return {place: aim._replace(tuning=Tuning() if effort == 1 else Search(exhaustive=True)) for place, aim in aims.items()}
+    bounded = all(aim.bound is not None for aim in aims.values())
+    if bounded and not links.planes and source.info.steps == 1 and len(source.tiles) * TILE <= SAMPLE:
+        # Each is its own sample, so its best trial is the result.
+        return {place: aim._replace(tuning=Search(False) if aim.bound else Tuning()) for place, aim in aims.items()}
 
     def tuned(place: int, piece: Piece) -> tuple[int, Tuning]:
         return place, tune(piece, aims[place], paced=not links.of(place))

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from fasthp.codec.bits import encode_bits, encode_mask
 from fasthp.codec.entropy import blank_tape, pack
 from fasthp.codec.parts import (
     Aim,
+    Search,
     Tuning,
     beyond,
     fades_to_zero,
@@ -23,7 +24,7 @@ from fasthp.codec.parts import (
     logarithmic_step,
     split,
 )
-from fasthp.codec.placement import Piece
+from fasthp.codec.placement import Piece, in_threads
 from fasthp.codec.planes import Goal, Scheme, code_pyramid, targets_of
 from fasthp.codec.references import ALONE, Earlier, Learner, Trace
 from fasthp.codec.request import RELATIVE
@@ -49,7 +50,7 @@ _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
 _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
 # Past each count of pixels, learning is thinned once more. Each costs under 2% of the size.
-_THINNED_FROM = 0, 1 << 16, 1 << 18, 1 << 21
+_THINNED_FROM = 0, 1 << 16, 1 << 18, 1 << 20, 1 << 21
 
 
 class Trial(NamedTuple):
@@ -87,20 +88,27 @@ def encode_values(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> bytes:
         return bytes([CONSTANT]) + value.astype(value.dtype.newbyteorder("<")).tobytes()
     if aim.bound is not None and is_binary(values):
         return bytes([BITS]) + encode_bits(piece.placement, piece.valid & (piece.values == 1))
-    tunings = [aim.tuning] if aim.tuning else map(Tuning._make, product(_TIGHTENINGS, _PACES))
-    _, data = min(map(_trials(piece, aim, earlier), tunings))
+    trial = _trials(piece, aim, earlier)
+    _, data = trial(aim.tuning if isinstance(aim.tuning, Tuning) else _search(trial, aim.tuning))
     if not data or (aim.bound is not None and 8 * len(data) > values.nbytes):
         data = min(filter(None, [data, bytes([DEFLATED]) + deflate([values])]), key=len)
     return data
 
 
 def tune(piece: Piece, aim: Aim, *, paced: bool) -> Tuning:
-    """Change the pace, if it is to be `paced`, and then the tightening for as long as that lowers the cost."""
-    if not piece.valid.any():
-        return Tuning()
-    trial = _trials(*split(piece, aim)[-1])
+    return _descend(_trials(*split(piece, aim)[-1]), paced=paced) if piece.valid.any() else Tuning()
 
-    def descend(best: Tuning, name: str, choices: range, change: int) -> Tuning:
+
+def _search(trial: Callable[[Tuning], Trial], search: Search) -> Tuning:
+    if search.exhaustive:
+        return min(map(Tuning._make, product(_TIGHTENINGS, _PACES)), key=trial)
+    return _descend(trial, paced=True)
+
+
+def _descend(trial: Callable[[Tuning], Trial], *, paced: bool) -> Tuning:
+    """Change the pace, if it is to be `paced`, and then the tightening for as long as that lowers the cost."""
+
+    def along(best: Tuning, name: str, choices: range, change: int) -> Tuning:
         while (choice := getattr(best, name) + change) in choices:
             other = best._replace(**{name: choice})
             if trial(other).cost >= trial(best).cost:
@@ -108,9 +116,11 @@ def tune(piece: Piece, aim: Aim, *, paced: bool) -> Tuning:
             best = other
         return best
 
-    # Both ways, as the cost is rough: a chance gain on one side can hide a real one on the other.
-    paces = [descend(Tuning(), "pace", _PACES, change) for change in (1, -1)] if paced else [Tuning()]
-    return descend(min(paces, key=lambda best: trial(best).cost), "tightening", _TIGHTENINGS, 1)
+    start = Tuning()
+    first = [start, Tuning(tightening=1), *(Tuning(pace=start.pace + change) for change in (1, -1) if paced)]
+    _, _, *paces = in_threads(partial(trial, tuning) for tuning in first)  # `trial` remembers them
+    best = along(start, "pace", _PACES, 1 if paces[0] < paces[1] else -1) if paces else start
+    return along(best, "tightening", _TIGHTENINGS, 1)
 
 
 def _quantiser_and_steps(values: Array, aim: Aim, whole: bool) -> tuple[int, Array | float]:

@@ -170,17 +170,26 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def four_columns(_: Any, matrix: Any, index: Any, rows: Any, first: Any) -> Any:
-    """Return four float32 columns from `matrix[index]` on. Lane k lies `rows[first + k]` rows further down."""
+def row_starts(_: Any, rows: Any, first: Any, width: Any) -> Any:
+    """Return `rows[first : first + LANES] * width` as a tuple, which can stay in registers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = _element(context, builder, signature, arguments)
-        width = builder.extract_value(context.make_array(matrix)(context, builder, arguments[0]).shape, 1)
-        listed = builder.gep(context.make_array(rows)(context, builder, arguments[2]).data, [arguments[3]])
+        listed = _element(context, builder, signature, arguments)
+        numbers = (builder.load(builder.gep(listed, [_WORD(lane)])) for lane in range(LANES))
+        return cgutils.pack_array(builder, [builder.mul(number, arguments[2]) for number in numbers])
+
+    return types.UniTuple(types.int64, LANES)(rows, types.int64, types.int64), generate
+
+
+@intrinsic
+def four_columns(_: Any, matrix: Any, index: Any, starts: Any) -> Any:
+    """Return four float32 columns. Lane k has the numbers that lie `starts[k]` after `matrix[index]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = _element(context, builder, signature, arguments)
 
         def row(lane: int) -> Any:
-            down = builder.load(builder.gep(listed, [_WORD(lane)]))
-            address = builder.gep(start, [builder.mul(down, width)])
+            address = builder.gep(first, [builder.extract_value(arguments[2], lane)])
             return builder.load(_as_vector(builder, address, ir.FloatType(), 4), align=4)
 
         def joined(*parts: Any) -> Any:
@@ -195,4 +204,4 @@ def four_columns(_: Any, matrix: Any, index: Any, rows: Any, first: Any) -> Any:
             vectors = [woven(vectors[k], vectors[k + 2], half) for k in (0, 1) for half in (0, 2)]
         return cgutils.pack_array(builder, vectors)
 
-    return types.UniTuple(_SINGLE, 4)(matrix, _index(matrix), rows, types.int64), generate
+    return types.UniTuple(_SINGLE, 4)(matrix, _index(matrix), starts), generate

@@ -10,6 +10,7 @@ from fasthp.codec.patches import cell_sides, local_spreads
 from fasthp.codec.placement import Piece
 from fasthp.codec.request import ABSOLUTE, LOCAL, LOCAL_SHARE, RELATIVE
 from fasthp.codec.values import Cells, Restoration, storable
+from fasthp.sphere.grids import TILE
 
 _ROOM = 1 - 2**-10  # of a lattice's bound: the rest is for the rounding to the field's dtype
 _WHOLE_FROM = 8  # a lattice with a step this large loses little by having a whole one
@@ -18,6 +19,12 @@ _WHOLE_FROM = 8  # a lattice with a step this large loses little by having a who
 class Tuning(NamedTuple):
     tightening: int = 0
     pace: int = 5
+
+
+class Search(NamedTuple):
+    """A tuning that is found on the piece itself."""
+
+    exhaustive: bool
 
 
 class Lattice(NamedTuple):
@@ -34,7 +41,7 @@ class Aim(NamedTuple):
     bound: float | None = 0.0
     kind: str = ABSOLUTE
     step: float = 0.0  # with a bound of 0, that of a lattice which the values lie on
-    tuning: Tuning | None = Tuning()  # None tries them all
+    tuning: Tuning | Search = Tuning()
     lattice: Lattice | None = None
     cells: Cells | None = None  # the local bounds, once they are known
 
@@ -50,6 +57,8 @@ def is_whole(values: Array) -> bool:
     """Floats too large to have a fraction do not count as whole numbers."""
     if values.dtype.kind != "f":
         return True
+    if (values[:TILE] != np.rint(values[:TILE])).any():  # as most fields show at once
+        return False
     small = np.abs(values[values != 0]) < 2.0 ** np.finfo(values.dtype).nmant
     return bool((values == np.rint(values)).all() and (small.any() or not len(small)))
 
@@ -62,14 +71,15 @@ def fades_to_zero(steps: Array) -> bool:
 def without_outliers(values: Array, among: Array, gap: float | None = None) -> Array:
     """Leave out an extreme that lies over `gap` from the rest, by default their range: it may mark missing values."""
     for highest in (True, False, True):  # each end may hide the other
-        chosen = values[among]
+        chosen = values if among.all() else values[among]
         if not len(chosen):
             break
-        extreme = chosen.max() if highest else chosen.min()
-        if len(rest := chosen[chosen != extreme]):
-            low, high = float(rest.min()), float(rest.max())
-            if max(float(extreme) - high, low - float(extreme)) > (high - low if gap is None else gap):
-                among = among & (values != extreme)
+        least, most = chosen.min(), chosen.max()
+        extreme, opposite = (most, least) if highest else (least, most)
+        following = (np.max if highest else np.min)(chosen, where=chosen != extreme, initial=opposite)
+        distance, span = abs(float(extreme) - float(following)), abs(float(following) - float(opposite))
+        if distance > (span if gap is None else gap):
+            among = among & (values != extreme)
     return among
 
 

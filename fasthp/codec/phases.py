@@ -21,7 +21,7 @@ from fasthp.codec.arithmetic import (
     solve,
     transpose,
 )
-from fasthp.codec.lanes import LANES, Lanes, absolute, double, four_columns, load, single, store, where
+from fasthp.codec.lanes import LANES, Lanes, absolute, double, four_columns, load, row_starts, single, store, where
 from fasthp.codec.network import BATCH, PITCH, USED, ContextNetwork, new_network
 
 TAPS = 47
@@ -111,12 +111,13 @@ def neighbours(phases: Phases, phase: Phase) -> Array:
 @inline
 def gather(nearby: Array, context: Array, sites: Array, offsets: Array, at: int) -> None:
     """`sites` index a `context` [sites, 4]."""
+    starts = row_starts(sites, at, 4)
     for tap in range(WINDOW):
-        planes = four_columns(context, (offsets[tap], 0), sites, at)
+        planes = four_columns(context, (offsets[tap], 0), starts)
         for plane in range(4):
             store(nearby, (plane, tap, at), planes[plane])
     for tap in range(WINDOW, TAPS):
-        store(nearby, (DETAIL, tap, at), four_columns(context, (offsets[tap], 0), sites, at)[DETAIL])
+        store(nearby, (DETAIL, tap, at), four_columns(context, (offsets[tap], 0), starts)[DETAIL])
 
 
 @inline

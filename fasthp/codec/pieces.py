@@ -77,7 +77,8 @@ def survey(source: Source, progress: Progress) -> tuple[list[FieldSurvey], int]:
                 checksum = zlib.crc32(values, zlib.crc32(piece.valid))
                 known.steady = known.checksums.setdefault(place % per_step, checksum) == checksum
             known.binary &= is_binary(values)
-            values = values[without_outliers(values, values != 0) | (values == 0)]
+            if not (usual := without_outliers(values, values != 0) | (values == 0)).all():
+                values = values[usual]
             with np.errstate(all="ignore"):  # a range past the largest float64 leaves the deviation unknown
                 truth = measure(values, values)
             known.truth += truth

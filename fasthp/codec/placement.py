@@ -16,13 +16,15 @@ from fasthp.sphere.grids import TILE, Curvilinear, Grid, Healpix, LatLon, Reduce
 Array = np.ndarray
 SIDE = 2048
 PIECE_TILES = SIDE * SIDE // TILE
+_TILE_SIDE = math.isqrt(TILE)
+Shape = tuple[int, int, int]  # planes, rows and columns
 Position = tuple[Array, Array, Array]  # plane, row and column
 Result = TypeVar("Result")
 THREADS: int = min(numba.config.NUMBA_NUM_THREADS, 8)  # each holds a piece's working arrays
 
 
 class Placement(NamedTuple):
-    shape: tuple[int, int, int]  # planes, rows and columns
+    shape: Shape
     places: Array  # [pixels]: where each pixel lies in the flattened planes
     north: int = 0  # the latitudes of the top and the bottom, where rows differ in area
     south: int = 0
@@ -53,37 +55,64 @@ def cut(tiles: Array) -> list[tuple[int, int]]:
 def place_on_grid(grid: Grid, tiles: Array) -> Placement:
     if isinstance(grid, LatLon):
         first, last = (min(int(pixel), grid.size - 1) // grid.count for pixel in tile_pixels(tiles[[0, -1]])[[0, -1]])
-        placement = place(tiles, grid.size, partial(in_rows, grid.count))
+        placement = place_in_rows(tiles, grid.size, grid.count)
         patch = round(15 * (len(grid.lats) - 1) / (grid.lats[0] - grid.lats[-1])), round(15 / grid.step)
         return placement._replace(north=round(grid.lats[first]), south=round(grid.lats[last]), patch=patch)
     if isinstance(grid, Reduced):
         patch = round(15 * (len(grid.lats) - 1) / (grid.lats[0] - grid.lats[-1])), round(max(grid.counts) / 24)
-        return place(tiles, grid.size, partial(_in_sectors, grid))._replace(patch=patch)
+        return _place(tiles, grid.size, partial(_in_sectors, grid))._replace(patch=patch)
     if isinstance(grid, Curvilinear):
         side = round(math.radians(15) / max(grid.spacing, 1e-9))
-        return place(tiles, grid.size, partial(in_rows, grid.shape[1]))._replace(patch=(side, side))
+        return place_in_rows(tiles, grid.size, grid.shape[1])._replace(patch=(side, side))
     assert isinstance(grid, Healpix)
     nside = grid.nside
     if not grid.stored_nest:
-        return place(tiles, grid.size, partial(_in_rings, nside))._replace(patch=(nside // 3, nside // 6))
-    placement = place(tiles, grid.size, partial(_in_strips if nside <= 512 else in_squares, min(nside, SIDE)))
+        return _place(tiles, grid.size, partial(_in_rings, nside))._replace(patch=(nside // 3, nside // 6))
+    position = partial(_in_strips if nside <= 512 else in_squares, min(nside, SIDE))
+    placement = _place_squares(tiles, position) if nside >= _TILE_SIDE else _place(tiles, grid.size, position)
     return placement._replace(patch=(nside // 4, nside // 4))
 
 
-def place(tiles: Array, size: int, position: Callable[[Array], Position]) -> Placement:
-    """Place the pixels of `tiles` below `size` in the smallest box, or if that is nearly empty, tile by tile."""
+def place_nested(tiles: Array, size: int) -> Placement:
+    return _place(tiles, size, partial(in_squares, SIDE))
+
+
+def _place(tiles: Array, size: int, position: Callable[[Array], Position]) -> Placement:
+    """Place the pixels of `tiles` below `size` in the smallest box."""
     pixels = tile_pixels(tiles)
-    pixels = pixels[: np.searchsorted(pixels, size)].astype(np.int32)
-    planes, rows, columns = (axis - axis.min() for axis in position(pixels))
-    shape = int(planes.max()) + 1, int(rows.max()) + 1, int(columns.max()) + 1
-    if math.prod(shape) > 8 * len(pixels):
-        (planes, rows, columns), shape = in_squares(16, np.arange(len(pixels))), (len(tiles), 16, 16)
-    return Placement(shape, (planes * shape[1] + rows) * shape[2] + columns)
+    shape, (planes, rows, columns) = _box(position(pixels[: np.searchsorted(pixels, size)].astype(np.int32)))
+    return _unless_sparse(shape, (planes * shape[1] + rows).astype(np.intp) * shape[2] + columns)
 
 
-def in_rows(width: int, pixels: Array) -> Position:
-    rows, columns = np.divmod(pixels, width)
-    return np.zeros_like(pixels), rows, columns
+def _place_squares(tiles: Array, position: Callable[[Array], Position]) -> Placement:
+    """As `_place`, but sooner, where each tile is a square."""
+    (count, height, width), (planes, rows, columns) = _box(position(tiles * TILE))
+    height, width = height + _TILE_SIDE - 1, width + _TILE_SIDE - 1
+    _, down, right = in_squares(_TILE_SIDE, np.arange(TILE))
+    corners = (planes * height + rows) * width + columns
+    return _unless_sparse((count, height, width), (corners[:, None] + (down * width + right)).ravel())
+
+
+def place_in_rows(tiles: Array, size: int, width: int) -> Placement:
+    """For consecutive tiles."""
+    start, stop = int(tiles[0]) * TILE, min((int(tiles[-1]) + 1) * TILE, size)
+    top, bottom = start // width, (stop - 1) // width
+    if top == bottom:
+        return Placement((1, 1, stop - start), np.arange(stop - start))
+    return _unless_sparse((1, bottom - top + 1, width), np.arange(start - top * width, stop - top * width))
+
+
+def _box(position: Position) -> tuple[Shape, Position]:
+    planes, rows, columns = (axis - axis.min() for axis in position)
+    return (int(planes.max()) + 1, int(rows.max()) + 1, int(columns.max()) + 1), (planes, rows, columns)
+
+
+def _unless_sparse(shape: Shape, places: Array) -> Placement:
+    """In a box that is nearly empty, each tile gets a plane of its own."""
+    if math.prod(shape) <= 8 * len(places):
+        return Placement(shape, places)
+    planes, rows, columns = in_squares(_TILE_SIDE, np.arange(len(places)))
+    return Placement((int(planes[-1]) + 1, _TILE_SIDE, _TILE_SIDE), planes * TILE + rows * _TILE_SIDE + columns)
 
 
 def in_squares(side: int, pixels: Array) -> Position:

@@ -97,7 +97,10 @@ def code_pyramid(
         context = _new_context(active.shape, (likely - blur(likely)) / steps[..., ::2, ::2], inside)
         base = np.zeros(()) if scheme.quantiser == TRELLIS else interpolate(likely, active.shape)
         base = np.rint(base) if scheme.quantiser == WHOLE else base
-        details = np.zeros(active.shape) if goal is None else np.where(active, (goal.targets[number] - base) / steps, 0)
+        details = np.zeros(active.shape)
+        if goal is not None:
+            np.subtract(goal.targets[number], base, out=details, where=active)
+            details /= steps
         zeros = -base / steps if scheme.snaps else np.zeros((0, 0, 0))
         arrays = details, np.ascontiguousarray(active), zeros, context.reshape(-1, 4)
         learning = Learning(teaching_rate, taught=True) if teaching_rate else scheme.learning(number)

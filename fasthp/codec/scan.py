@@ -33,6 +33,7 @@ PRICED = 16  # magnitudes with a price of their own
 STATES, _FEEDBACK, _INPUT = 64, 0o103, 0o24  # Ungerboeck's code
 NEXT_STATE = np.array([[(s ^ _FEEDBACK * (s & 1) ^ _INPUT * (p ^ s & 1)) >> 1 for p in (0, 1)] for s in range(STATES)])
 ROUNDED, WHOLE, TRELLIS = range(3)  # quantisers; WHOLE rounds the prediction too, so that integers come back exactly
+UPDATE_EVERY, REFIT_EVERY, REFIT_JOINT_EVERY = 32.0, 128.0, 256.0  # sites' worth of information
 
 
 class Trellis(NamedTuple):
@@ -100,9 +101,6 @@ class Learning(NamedTuple):
     rate: float
     network_stride: int = 1  # it learns from one batch in so many
     regression_stride: int = 1
-    update_every: int = 32  # sites' worth of information
-    refit_every: int = 128
-    refit_joint_every: int = 256
     taught: bool = False  # learn the mean from the targets, which only the making of the prior may do
 
 
@@ -205,7 +203,7 @@ def _point(magnitude: Lanes, odd: Lanes) -> Lanes:
 
 
 @inline
-def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at: int, regress: bool) -> None:
+def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at: int, learn: bool, regress: bool) -> None:
     """Decode some sites, and note what there is to learn from them."""
     symbol, odd, log_scale = load(batch.signed, at), load(batch.odd, at), load(predictor.log_scale, at)
     magnitude, sign = absolute(symbol), where(symbol < 0, -1.0, 1.0)
@@ -225,9 +223,10 @@ def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at:
     store(batch.context, (RESIDUAL, at), sign * likely)
     if level.learning.taught:
         by_mean = (1 - 2 * sigmoid(load(batch.residuals, at) / (scale + 0.05))) / (scale + 0.05)
-    set_slopes(predictor, at, by_mean, by_scale)
-    if joint.lanes.size:
-        set_reference_slopes(joint, predictor, at, by_mean)
+    if learn:
+        set_slopes(predictor, at, by_mean, by_scale)
+        if joint.lanes.size:
+            set_reference_slopes(joint, predictor, at, by_mean)
 
     information = scale * scale / (scale * scale + 0.01)  # a zero that was certain tells nothing
     store(batch.information, at, information)
@@ -250,7 +249,7 @@ def _gather_information(gathered: Array, information: Array) -> tuple[float, flo
 
 
 @inline
-def _passes(gathered: tuple[float, float], every: int) -> bool:
+def _passes(gathered: tuple[float, float], every: float) -> bool:
     return int(gathered[0] / every) != int(gathered[1] / every)
 
 
@@ -262,28 +261,30 @@ def code_phase(
     (planes, rows, columns), learning = level.details.shape, level.learning
     # Low bands keep the learning local, but a trellis gains from a long run.
     state, batches, height = np.int64(0), np.int64(0), 2 * BATCH if level.quantiser == TRELLIS else 64
-    lag = 2 * min(height, rows + 1 & -2)  # in columns, of a band's last row
-    period = max(columns + 1 & -2, lag) if level.overlaps else (columns + 1 & -2) + lag
+    lag = 2 * min(height, rows + rows % 2)  # in columns, of a band's last row
+    width = columns + columns % 2
+    period = max(width, lag) if level.overlaps else width + lag
     bands = (rows - top + height - 1) // height
     for band in range(planes * bands + 1 if bands else 0):
         own = band // bands, top + band % bands * height, height
         previous = (band - 1) // bands, top + (band - 1) % bands * height, height
         for front in range(left, period, 2):
-            count = _list_sites(level, batch, previous, front + period, _list_sites(level, batch, own, front, np.int64(0)))
+            count = _list_sites(level, batch, own, front, np.int64(0))
+            count = _list_sites(level, batch, previous, front + period, count)
             if not count:
                 continue
             _predict(level, predictor, joint, batch, offsets, count)
             state = _exchange_symbols(level, predictor.mean, batch, tape, count, state)
-            regress = batches % learning.regression_stride == 0
+            learn, regress = batches % learning.network_stride == 0, batches % learning.regression_stride == 0
             for at in range(0, count, LANES):
-                _settle(level, predictor, joint, batch, at, regress)
+                _settle(level, predictor, joint, batch, at, learn, regress)
             _record(level, predictor.linear, joint.lanes, batch, count)
-            if batches % learning.network_stride == 0:
+            if learn:
                 backward(predictor.network, count)
-                if _passes(_gather_information(predictor.gathered, batch.information[:count]), learning.update_every):
+                if _passes(_gather_information(predictor.gathered, batch.information[:count]), UPDATE_EVERY):
                     update(predictor.network, learning.rate)
             if regress:
-                _regress(predictor, joint, learning, batch.information[:count])
+                _regress(predictor, joint, batch.information[:count])
             batches += 1
 
 
@@ -328,12 +329,12 @@ def _record(level: Level, linear: Array, lanes: Array, batch: Sites, count: int)
 
 
 @inline
-def _regress(predictor: PhaseModel, joint: Joint, learning: Learning, information: Array) -> None:
+def _regress(predictor: PhaseModel, joint: Joint, information: Array) -> None:
     gathered = _gather_information(predictor.gathered[1:], information)
     observe(predictor.regression, len(information))
-    if _passes(gathered, learning.refit_every):
+    if _passes(gathered, REFIT_EVERY):
         refit(predictor.regression)
     if joint.lanes.size:
         observe(joint.regression, len(information))
-        if _passes(gathered, learning.refit_joint_every):
+        if _passes(gathered, REFIT_JOINT_EVERY):
             refit(joint.regression)

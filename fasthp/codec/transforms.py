@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fasthp.codec.arithmetic import Array
+from fasthp.codec.arithmetic import Array, kernel
 
 # The Cohen-Daubechies-Feauveau 9/7 wavelet: its lifting steps, and the gain that makes it nearly orthonormal.
 _LIFTS = (-1.586134342, -0.052980118, 0.882911076, 0.443506852)
@@ -54,17 +54,29 @@ def synthesise(level: Array) -> None:
             _add_neighbours(lines, 1 - number % 2, -factor)
 
 
+@kernel
+def _fill_between(finer: Array) -> None:
+    planes, rows, columns = finer.shape
+    last_row, last_column = (rows - 1) // 2 * 2, (columns - 1) // 2 * 2
+    for plane in range(planes):
+        lines = finer[plane]
+        for row in range(0, rows, 2):
+            line = lines[row]
+            for at in range(1, columns, 2):
+                near = line[at - 1] + line[min(at + 1, last_column)]
+                line[at] = 0.5625 * near - 0.0625 * (line[max(at - 3, 0)] + line[min(at + 3, last_column)])
+        for row in range(1, rows, 2):
+            line, above, below = lines[row], lines[row - 1], lines[min(row + 1, last_row)]
+            higher, lower = lines[max(row - 3, 0)], lines[min(row + 3, last_row)]
+            for at in range(columns):
+                line[at] = 0.5625 * (above[at] + below[at]) - 0.0625 * (higher[at] + lower[at])
+
+
 def interpolate(coarse: Array, shape: Shape) -> Array:
     """Return the finer level of `shape` by cubic interpolation."""
     finer = np.empty(shape)
     finer[COARSE] = coarse
-    for axis, known, unknown in ((2, coarse, finer[:, ::2, 1::2]), (1, finer[:, ::2], finer[:, 1::2])):
-        lines, between = known.swapaxes(0, axis), unknown.swapaxes(0, axis)
-        padded = np.concatenate([lines[:1], lines, lines[-1:], lines[-1:]])[: len(between) + 3]
-        near, far = padded[1:-2] + padded[2:-1], padded[:-3] + padded[3:]
-        near *= 0.5625
-        far *= 0.0625
-        np.subtract(near, far, out=between)
+    _fill_between(finer)
     return finer
 
 
