@@ -49,8 +49,8 @@ from fasthp.codec.values import (
 _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
 _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
-# Past each count of pixels, learning is thinned once more. Each costs under 2% of the size.
-_THINNED_FROM = 0, 1 << 16, 1 << 18, 1 << 20, 1 << 21
+# Past each count of pixels, learning is thinned once more, which costs 1 to 2% of the size.
+_THINNED_FROM = 0, 1 << 15, 1 << 17, 1 << 21
 
 
 class Trial(NamedTuple):
@@ -150,9 +150,11 @@ def _halvings(cells: Cells, steps: Array, largest: float) -> Cells:
     return Cells(cells.sides, np.rint(fill_gaps(halvings, steps > 0)).clip(0, MOST_HALVINGS))
 
 
-def _thinning(piece: Piece, earlier: Earlier) -> int:
-    """Linked planes have much more to learn."""
-    return 1 if earlier.traces else bisect_left(_THINNED_FROM, np.count_nonzero(piece.valid))
+def _thinning(piece: Piece, aim: Aim, earlier: Earlier) -> int:
+    """Linked planes have much more to learn, and for a size, most time goes on the trellis."""
+    if earlier.traces:
+        return 1
+    return 0 if aim.bound is None else bisect_left(_THINNED_FROM, np.count_nonzero(piece.valid))
 
 
 def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tuning], Trial]:
@@ -175,7 +177,7 @@ def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tunin
     restoration = Restoration(step, float(values[near].min()), float(values[near].max()), whole, logarithmic)
     latitudes = (placement.north, placement.south) if quantiser == TRELLIS else (0, 0)
     plain = quantiser == ROUNDED and scales is None and not logarithmic
-    snaps, thinning = plain and fades_to_zero(steps[near]), _thinning(piece, earlier)
+    snaps, thinning = plain and fades_to_zero(steps[near]), _thinning(piece, aim, earlier)
 
     @cache
     def run(scheme: Scheme) -> Trial:

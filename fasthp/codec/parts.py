@@ -123,16 +123,8 @@ def split(piece: Piece, aim: Aim) -> list[Part]:
         piece, aim = _on_lattice(piece, aim, aim.lattice)
     values, zeros = piece.values, piece.valid & (piece.values == 0)
     ordinary = without_outliers(values, piece.valid & ~zeros)
-    if (
-        aim.bound
-        and aim.kind == ABSOLUTE
-        and zeros.any()
-        and fades_to_zero(in_steps(values[ordinary], 2 * aim.bound, False))
-    ):
-        ordinary, zeros = (
-            ordinary | zeros,
-            np.zeros_like(zeros),
-        )  # where drizzle ends is noise, and costs more than the rain
+    if zeros.any() and _drizzles(values[ordinary], aim):  # where that ends is noise, and costs more than the rain
+        ordinary, zeros = ordinary | zeros, np.zeros_like(zeros)
     if aim.kind == LOCAL:
         bounds = np.minimum(LOCAL_SHARE * local_spreads(piece), aim.bound or 0)
         aim = aim._replace(cells=Cells(cell_sides(piece.placement), bounds))
@@ -141,6 +133,14 @@ def split(piece: Piece, aim: Aim) -> list[Part]:
     signs = [ordinary & (values < 0), ordinary & (values > 0)] if aim.kind == RELATIVE else [ordinary]
     parts = [*((mask, Aim()) for mask in masks), *((mask, aim) for mask in signs)]
     return [(piece._replace(valid=mask), own) for mask, own in parts if mask.any()]
+
+
+def _drizzles(values: Array, aim: Aim) -> bool:
+    """Whether values other than zero are positive, and often far below an absolute bound."""
+    if not (aim.bound and aim.kind == ABSOLUTE and len(values)):
+        return False
+    steps = in_steps(values, 2 * aim.bound, False)
+    return fades_to_zero(steps) or bool(steps.min() > 0 and (steps < 2**-4).mean() > 0.1)
 
 
 def _has_no_room(piece: Piece, aim: Aim) -> Array | bool:

@@ -24,7 +24,9 @@ from fasthp.codec.scan import (
 from fasthp.codec.transforms import COARSE, analyse, blur, coverage, interpolate, level_shapes, synthesise
 
 _PIXEL_PHASES, _WAVELET_PHASES = ((1, 1), (0, 1), (1, 0)), ((0, 1), (1, 0), (1, 1))
-_STRIDES = 1, 1, 3, 5, 7, 11, 15, 21  # odd, as the sites of every other batch lie alike among the coarser ones
+# For each thinning, the strides of the network and of the regressions, from the finest level.
+# They are odd, as the sites of every other batch lie alike among the coarser ones.
+THINNINGS: tuple[list[tuple[int, int]], ...] = [], [], [(3, 3)], [(5, 3), (3, 1)], [(15, 7), (5, 3)]
 
 
 class Scheme(NamedTuple):
@@ -40,7 +42,8 @@ class Scheme(NamedTuple):
 
     def learning(self, number: int) -> Learning:
         """Return how one level is learnt from."""
-        strides = (_STRIDES[max(self.thinning - number - less, 0)] for less in (0, 1))
+        thinned = THINNINGS[self.thinning]
+        strides = thinned[number] if number < len(thinned) else (1, 1)
         return Learning((1 << self.pace) / 65536, *strides)
 
     def steps(self, number: int, rows: int) -> Array:

@@ -168,18 +168,21 @@ class _CompressedFile:
 
     def decode(self, step: int, numbers: range) -> list[list[Piece]]:
         """Return the fields of some pieces of a step."""
-        from fasthp.codec.placement import in_threads
+        from fasthp.codec.placement import THREADS, in_threads
 
         links, first = self.header.links, step - step % self.header.links.steps
         count, stop = min(links.steps, self.header.info.steps - first) * self.fields, (step - first + 1) * self.fields
         with self._decoding, naming(self.path):
             runs, self._runs = self._runs if first == self._first else {}, {}  # an error leaves nothing half done
-            depths, jobs = links.depths(stop), []
+            # Steps that are read in turn are decoded ahead, as one field's step can be worked on beside another's next.
+            held = min(len(runs[number].pieces) if number in runs else 0 for number in numbers)
+            ahead = min(stop + 2 * (THREADS - 1) * self.fields, count) if 0 < held < stop else stop
+            depths, jobs = links.depths(ahead), []
             for number in numbers:
                 if number not in runs:
                     tiles = self.header.tiles[slice(*self.cuts[number])]
                     runs[number] = _DecodedRun(place_on_grid(self.header.info.grid, tiles), Run(links, count), {})
-                jobs += [(depths[plane], number, plane) for plane in range(len(runs[number].pieces), stop)]
+                jobs += [(depths[plane], number, plane) for plane in range(len(runs[number].pieces), ahead)]
             jobs.sort()
             made = (runs[n].run.job(p, partial(self._decode, runs[n].placement, first, n, p)) for _, n, p in jobs)
             for (_, number, plane), piece in zip(jobs, in_threads(made), strict=True):

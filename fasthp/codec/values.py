@@ -13,7 +13,7 @@ from fasthp.codec.arithmetic import Array
 from fasthp.codec.bits import decode_bits, decode_mask
 from fasthp.codec.entropy import unpack
 from fasthp.codec.placement import Piece, Placement
-from fasthp.codec.planes import Scheme, code_pyramid
+from fasthp.codec.planes import THINNINGS, Scheme, code_pyramid
 from fasthp.codec.references import ALONE, Earlier, Learner, Trace
 from fasthp.codec.scan import ROUNDED, TRELLIS
 from fasthp.errors import InputError
@@ -188,7 +188,7 @@ def _parse_pyramid(data: bytes, placement: Placement, dtype: np.dtype) -> CodedL
         limits = np.frombuffer(rest, _limits_dtype(dtype), 2)
         (low, high), rest = limits.tolist(), rest[limits.nbytes :]
     known = scheme.quantiser <= TRELLIS and scheme.tightening <= MOST_TIGHTENING and scheme.pace <= MOST_PACE
-    known &= not scheme.snaps or scheme.quantiser == ROUNDED
+    known &= scheme.thinning < len(THINNINGS) and (not scheme.snaps or scheme.quantiser == ROUNDED)
     if not (known and 0 < step < math.inf and low <= high and count <= len(placement.places) and dtype.kind != "b"):
         raise InputError("its settings are impossible")
     halvings, rest = _parse_halvings(rest, placement.shape) if flags & _LOCAL else (None, rest)
