@@ -142,7 +142,8 @@ def compare(name: str, field: Field, results: Results, effort: int, *, quick: bo
 
 def read_stacks(source: Source) -> list[np.ndarray]:
     """Return each variable as [steps and levels, rows, columns]."""
-    assert isinstance(grid := source.info.grid, LatLon)
+    grid = source.info.grid
+    assert isinstance(grid, LatLon)
     values = np.stack([read_whole(step) for step in source.steps()])
     return [values[:, variable.columns].reshape(-1, *grid.shape) for variable in source.info.variables]
 

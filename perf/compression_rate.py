@@ -46,7 +46,9 @@ def main() -> None:
             for share in SHARES:
                 bound = share * float(np.nanmax(values) - np.nanmin(values))
                 rounds = [[ask(worker, path, bound) for worker in (older, newer)] for _ in range(arguments.rounds)]
-                old, new = ({key: min(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True))
+                old, new = (
+                    {key: min(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
+                )
                 rates = {key.replace("seconds", "rate"): old[key] / new[key] for key in old if key != "bytes"}
                 results.add(name, f"bound {share:.1%}", None, 0, size=new["bytes"] / old["bytes"], **rates, **new)
 

@@ -1,4 +1,4 @@
-"""Take whole files through every command with default settings, time each from start to exit, and check what comes back."""
+"""Take whole files through every command with default settings, time each, and check what comes back."""
 
 import argparse
 import os

@@ -38,7 +38,10 @@ def tune_columns(
 ) -> dict[int, Aim]:
     """A variable's most varied column is tuned for all. A sample that is coded alone tells nothing of a linked pace."""
     if effort != 2:
-        return {place: aim._replace(tuning=Tuning() if effort == 1 else Search(exhaustive=True)) for place, aim in aims.items()}
+        return {
+            place: aim._replace(tuning=Tuning() if effort == 1 else Search(exhaustive=True))
+            for place, aim in aims.items()
+        }
     bounded = all(aim.bound is not None for aim in aims.values())
     if bounded and not links.planes and source.info.steps == 1 and len(source.tiles) * TILE <= SAMPLE:
         # Each is its own sample, so its best trial is the result.

@@ -137,7 +137,9 @@ def _element(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     """Return the address of the first argument, an array, at the second. No index counts from the end."""
     kind, index = signature.args[0], arguments[1]
     indices = cgutils.unpack_tuple(builder, index) if kind.ndim > 1 else [index]
-    return cgutils.get_item_pointer(context, builder, kind, context.make_array(kind)(context, builder, arguments[0]), indices)
+    return cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, arguments[0]), indices
+    )
 
 
 def _index(array: Any) -> Any:

@@ -39,7 +39,9 @@ def new_network(start: Array, used: int = USED) -> ContextNetwork:
     matrices = (tuple(map(np.reshape, np.split(flat, cuts), pairwise(widths))) for flat in (weights, gradients))
     rows = (tuple(aligned_zeros(width, PITCH) for width in some) for some in (widths, widths[1:]))
     by_site = aligned_zeros(BATCH, FIRST)
-    return ContextNetwork._make((weights, gradients, squares, np.zeros(1), *matrices, *rows, by_site, (*widths[:3], used)))
+    return ContextNetwork._make(
+        (weights, gradients, squares, np.zeros(1), *matrices, *rows, by_site, (*widths[:3], used))
+    )
 
 
 @inline

@@ -12,7 +12,19 @@ from fasthp.codec.entropy import count_tokens
 from fasthp.codec.joint import INNOVATIONS, JOINT_TAPS, JOINT_USED, MOMENTS, REFERENCES, USUAL, Joint
 from fasthp.codec.lanes import LANES
 from fasthp.codec.network import BATCH, PITCH
-from fasthp.codec.phases import INSIDE, MARGIN, TAPS, WINDOW, Phase, PhaseModel, Phases, Regression, neighbours, new_predictor, new_regression
+from fasthp.codec.phases import (
+    INSIDE,
+    MARGIN,
+    TAPS,
+    WINDOW,
+    Phase,
+    PhaseModel,
+    Phases,
+    Regression,
+    neighbours,
+    new_predictor,
+    new_regression,
+)
 from fasthp.codec.pretrained import load_prior
 from fasthp.codec.scan import LARGEST, TRELLIS, Tape
 from fasthp.codec.transforms import COARSE, analyse, blur, interpolate

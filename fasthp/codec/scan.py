@@ -203,7 +203,9 @@ def _point(magnitude: Lanes, odd: Lanes) -> Lanes:
 
 
 @inline
-def _settle(level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at: int, learn: bool, regress: bool) -> None:
+def _settle(
+    level: Level, predictor: PhaseModel, joint: Joint, batch: Sites, at: int, learn: bool, regress: bool
+) -> None:
     """Decode some sites, and note what there is to learn from them."""
     symbol, odd, log_scale = load(batch.signed, at), load(batch.odd, at), load(predictor.log_scale, at)
     magnitude, sign = absolute(symbol), where(symbol < 0, -1.0, 1.0)

@@ -49,7 +49,8 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
             raise InputError(f"a FITS table holds at most {most} {what}, not {len(listed):,}: write .nc or .zarr")
     source = source.at(0)
     info, storages = source.info, plan_storage(source)
-    stored = stored_rows(source, storages, blocks_with_progress(source, "writing", shown=progress))
+    along_rings = source.along_rings() if info.nest != info.stored_nest else None
+    stored = stored_rows(along_rings or source, storages, blocks_with_progress(source, "writing", shown=progress))
     storages = [Storage(np.dtype(np.int32))] * info.partial + storages
     row_type = np.dtype([(f"f{place}", f">{_stored_type(storage.dtype)}") for place, storage in enumerate(storages)])
     own = min(set(range(1, len(source.extensions) + 2)) - {extension.number for extension in source.extensions})
@@ -59,7 +60,7 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
     header_start = stream.tell()
     stream.write(_header(source, storages, rows=0))
     start, rows = stream.tell(), 0
-    for pixels, values in _in_output_order(info, stored):
+    for pixels, values in stored if along_rings else _in_output_order(info, stored):
         records = _records(row_type, [pixels.astype(np.int32), *values] if info.partial else values)
         places = np.arange(rows, rows + len(pixels)) if info.partial else pixels
         # A NESTED block falls into one run on each ring that it crosses.
