@@ -18,7 +18,7 @@ from fasthp.evaluation.neighbours import BLOCK
 from fasthp.io.source import MapInfo, Source, tile_pixels
 from fasthp.progress import Progress
 from fasthp.report.pairing import Pairing
-from fasthp.report.regions import Regions, regions_at
+from fasthp.report.regions import Groups, Regions, regions_at, where_known
 from fasthp.report.views import Extent
 from fasthp.sphere.grids import TILE, Grid
 
@@ -55,10 +55,10 @@ class Tally:
         while errors.max_error >= self._bound and errors.max_error:
             self._widen(errors.max_error)
         scaled = np.subtract(result, truth, dtype=np.float64) / (self._bound or 1.0)
-        known = ~np.isnan(scaled)
-        scaled, areas, bands = scaled[known], areas[known], bands[known]
+        scaled, areas, bands = where_known(scaled, areas, bands)
         self._bins += np.bincount(np.floor(scaled * _FINE_BINS).astype(np.int64) + _FINE_BINS, areas, 2 * _FINE_BINS)
-        self._bands += [np.bincount(bands, weights, BANDS) for weights in (areas, areas * scaled, areas * scaled**2)]
+        groups, weighted = Groups(bands, BANDS), areas * scaled
+        self._bands += [groups.sums(weights) for weights in (areas, weighted, weighted * scaled)]
 
     def histogram(self) -> dict[str, Any] | None:
         """Return the share of the area in each bin of error, and that beyond the bins. Without errors, return None."""
@@ -104,10 +104,10 @@ class KeptStep:
         """Yield pixels that both maps know, with the truth and the error there in float64."""
         for start, values in self._blocks():
             pixels = tile_pixels(self._tiles[start // TILE : (start + BLOCK) // TILE])
-            truth, result = values.T.astype(np.float64)
-            known = ~np.isnan(truth + result)
-            if known.any():
-                yield pixels[known], truth[known], (result - truth)[known]
+            truth, result = values.T.astype(np.float64, "C")
+            errors, truth, pixels = where_known(result - truth, truth, pixels)
+            if len(pixels):
+                yield pixels, truth, errors
 
     def at(self, pixels: np.ndarray) -> np.ndarray:
         """Return the truth, the result and the error [3, ...] at `pixels`, where -1 is no pixel."""

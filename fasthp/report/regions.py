@@ -18,6 +18,33 @@ def regions_at(theta: np.ndarray, phi: np.ndarray) -> np.ndarray:
     return ring_pixels(_NSIDE, theta, phi)
 
 
+def where_known(first: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+    """Return the arrays without the places at which the first is NaN."""
+    known = ~np.isnan(first)
+    return [first, *others] if known.all() else [array[known] for array in (first, *others)]
+
+
+class Groups:
+    """Sums and maxima by a key. Neighbouring pixels mostly share one, and whole runs add up far faster."""
+
+    def __init__(self, keys: np.ndarray, count: int) -> None:
+        self._starts = np.append(0, 1 + np.flatnonzero(keys[1:] != keys[:-1]))
+        self._keys, self._lengths, self._count = keys[self._starts], np.diff(self._starts, append=len(keys)), count
+        self.sizes = np.bincount(self._keys, self._lengths, count)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._keys, np.add.reduceat(values, self._starts, dtype=float), self._count)
+
+    def maxima(self, values: np.ndarray, least: float) -> np.ndarray:
+        largest = np.full(self._count, least)
+        np.maximum.at(largest, self._keys, np.maximum.reduceat(values, self._starts))
+        return largest
+
+    def spread(self, each: np.ndarray) -> np.ndarray:
+        """From a value for each key to one for each pixel."""
+        return each[self._keys].repeat(self._lengths)
+
+
 class Regions:
     """Adds up one field's pieces. Errors are squared in units of their region's largest, as maps span any range."""
 
@@ -33,17 +60,21 @@ class Regions:
 
     def add(self, truth: np.ndarray, result: np.ndarray, areas: np.ndarray, regions: np.ndarray) -> None:
         errors = np.abs(np.subtract(result, truth, dtype=np.float64))
-        known = ~np.isnan(errors)
-        truth, errors, areas, regions = truth[known], errors[known], areas[known], regions[known]
-        largest = np.full(_COUNT, np.finfo(float).tiny)
-        np.maximum.at(largest, regions, errors)
-        squares = np.bincount(regions, areas * (errors / largest[regions]) ** 2, _COUNT)
+        errors, truth, areas, regions = where_known(errors, truth, areas, regions)
+        if not len(errors):
+            return
+        groups = Groups(regions, _COUNT)
+        largest = groups.maxima(errors, float(np.finfo(float).tiny))
+        squares = groups.sums(areas * (errors / groups.spread(largest)) ** 2)
         self._norms = np.hypot(self._norms, largest * np.sqrt(squares))
-        self._areas += np.bincount(regions, areas, _COUNT)
-        self._values += np.bincount(regions, minlength=_COUNT)
+        self._areas += groups.sums(areas)
+        self._values += groups.sizes
         self._zeros += np.bincount(regions[truth == 0], minlength=_COUNT)
+        # Of so many keys, the lowest are almost surely below twice their expected share.
+        shares = 2 * self._sampled / (self._values - self._zeros).clip(min=1)
+        self._cutoffs = np.minimum(self._cutoffs, np.arange(_COUNT) + shares)
         keys = regions + self._random.random(len(regions))
-        drawn = (keys < self._cutoffs[regions]) & (truth != 0)
+        drawn = (keys < groups.spread(self._cutoffs)) & (truth != 0)
         self._sample.append(np.stack([keys[drawn], truth[drawn]]))
         self._held += int(drawn.sum())
         if self._held > 2 * self._sampled * _COUNT:
@@ -70,7 +101,7 @@ class Regions:
         parts = np.split(sample, np.searchsorted(sample[0], np.arange(1, _COUNT)), 1)
         for region, part in enumerate(parts):
             if part.shape[1] > self._sampled:
-                self._cutoffs[region] = part[0, self._sampled]
+                self._cutoffs[region] = min(self._cutoffs[region], part[0, self._sampled])
         self._sample = [part[:, : self._sampled].copy() for part in parts]
         self._held = sum(part.shape[1] for part in self._sample)
         return self._sample
