@@ -6,6 +6,7 @@ what is left, and is kept if it gains more than its bytes would.
 """
 
 import math
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,18 @@ from fasthp.fitting.observers import Monitor
 from fasthp.fitting.settings import Settings
 from fasthp.models.coded import Codes, encode
 from fasthp.models.model import Tensors
-from fasthp.models.shared import GAINS_AN_OCTAVE, SharedArchitecture, gains_of, network_inputs, norms, values_of
+from fasthp.models.shared import (
+    CODES_A_KNEE,
+    CODES_AN_OCTAVE,
+    KNEE_OCTAVES,
+    SharedArchitecture,
+    companded,
+    gains_of,
+    knees_of,
+    network_inputs,
+    norms,
+    values_of,
+)
 from fasthp.ops.cpu.wide import apply_layers
 from fasthp.ops.geometry import pyramid_of
 from fasthp.ops.wavelets import wavelets_of
@@ -29,6 +41,11 @@ MOST_SAMPLES = 1 << 16  # cells from which the principal axes are found
 # A channel's step follows its detail to this power, within so many octaves. At 0 the mean square error would be least,
 # but a smooth channel would lose all its detail.
 FAIRNESS, GAIN_OCTAVES = 0.5, 2
+# All places have one step, so a channel is companded until its deviation is at most so many median ones.
+# Otherwise its bright sources would set the step, and that would erase its faint regions.
+BRIGHT = 4.0
+FEWEST_BITS = 0.04  # a value, times the share of its deviation that is left: with fewer, blurred peaks lose their sum
+SAME = 1e-5  # standard deviations: values so close may differ only by rounding
 FEWEST_GAPS = 0.01  # of the values: so many are worth refilling
 REFILLS = (4.0, 4.0, 2.0, 2.0, 2.0, 1.0, 1.0, 1.0)  # steps, as multiples of the one that fits
 MOMENTUM = 0.7
@@ -44,14 +61,20 @@ class Rounded(NamedTuple):
 
 
 class Rounding:
-    """Takes one map's `values` [cells, outputs], of which some are `known`, and the codes of its `poles`."""
+    """Takes a map's `values` [cells, outputs], of which some are `known`, and the codes of its `poles` and `knees`."""
 
     def __init__(
-        self, shape: SharedArchitecture, values: np.ndarray, known: np.ndarray, poles: np.ndarray, monitor: Monitor
+        self,
+        shape: SharedArchitecture,
+        values: np.ndarray,
+        known: np.ndarray,
+        poles: np.ndarray,
+        knees: np.ndarray,
+        monitor: Monitor,
     ) -> None:
         self._shape, self._wavelets, self._monitor = shape, wavelets_of(shape.level), monitor
-        self._known, self._poles = np.ascontiguousarray(known), poles
-        self._gains = _gains(self._wavelets.analyse(values), self._known)
+        self._known, self._poles, self._knees = np.ascontiguousarray(known), poles, knees
+        self._gains = _gains(values, self._wavelets.analyse(values), self._known, knees[0] > 0)
         self._values = np.multiply(values, gains_of(self._gains), order="C")
         self._coefficients = self._wavelets.analyse(self._values)
         self._samples = np.random.default_rng(0).permutation(len(values))[:MOST_SAMPLES]
@@ -125,7 +148,8 @@ class Rounding:
             gram += rows.T @ rows
             products += rows.T @ self._coefficients[piece]
         basis = np.rint(np.linalg.lstsq(gram, products, rcond=1e-10)[0] / step).astype(np.int32)
-        codes = Codes(features, basis, self._poles, np.zeros(self._shape.shapes["network"], np.int32), self._gains)
+        network = np.zeros(self._shape.shapes["network"], np.int32)
+        codes = Codes(features, basis, self._poles, self._knees, network, self._gains)
         return self._encoded(codes, [step] + [1.0] * (self._shape.depth + 1))
 
     def _encoded(self, codes: Codes, units: list[float]) -> Rounded:
@@ -181,11 +205,38 @@ def _units(layers: list[Tensor]) -> list[float]:
     return [float(layer.square().mean().sqrt()) / WEIGHT_UNITS or 1.0 for layer in layers]
 
 
-def _gains(coefficients: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Return the code of each channel's gain, from the mean size of its coefficients. A constant channel has none."""
+def choose_knee(values: np.ndarray, bits: float) -> np.ndarray:
+    """Return the codes [3, 1] of the highest knee that tames the bright sources among one channel's `values`.
+
+    The file has so many `bits` for each value of the map.
+    """
+    centre = np.median(values) if len(values) else 0.0
+    # The many equal values of a dry region have no detail to keep.
+    distances = np.abs(values[values > values.min(initial=math.inf) + SAME] - centre)
+    distances = distances[distances > SAME]
+    most = max(BRIGHT * np.median(distances), FEWEST_BITS / bits) if len(distances) else math.inf
+
+    def codes(knee: int) -> np.ndarray:
+        height = float(knees_of(np.array([knee, 0, 0]))[0])
+        middle = round(CODES_A_KNEE * centre / height)
+        reach = np.arcsinh(np.abs(values / height - middle / CODES_A_KNEE).max(initial=0))
+        return np.array([[knee], [middle], [int(CODES_A_KNEE * reach)]], np.int32)
+
+    def is_tame(knee: int) -> bool:
+        return float(companded(torch.from_numpy(values[None]), knees_of(codes(knee))).std(correction=0)) <= most
+
+    return codes(0 if most >= 1 else bisect_left(range(CODES_AN_OCTAVE * KNEE_OCTAVES), True, key=is_tame))
+
+
+def _gains(values: np.ndarray, coefficients: np.ndarray, known: np.ndarray, shrunk: np.ndarray) -> np.ndarray:
+    """Return the code of each channel's gain, from the mean size of its coefficients. A constant channel has none.
+
+    The gain also restores the deviation of a channel that companding has `shrunk`.
+    """
     details = np.abs(coefficients).sum(0, where=known, dtype=np.float64) / known.sum(0).clip(min=1)
-    gains, varies = np.zeros(len(details), np.int32), details > 0
+    octaves, varies = np.zeros(len(details)), details > 0
+    octaves[shrunk] = -np.log2(values[:, shrunk].std(0, where=known[:, shrunk]))
     if varies.any():
-        octaves = FAIRNESS * np.log2(np.median(details[varies]) / details[varies])
-        gains[varies] = np.rint(GAINS_AN_OCTAVE * octaves.clip(-GAIN_OCTAVES, GAIN_OCTAVES))
-    return gains
+        details = (details * np.exp2(octaves))[varies]
+        octaves[varies] += (FAIRNESS * np.log2(np.median(details) / details)).clip(-GAIN_OCTAVES, GAIN_OCTAVES)
+    return np.rint(CODES_AN_OCTAVE * octaves).astype(np.int32)

@@ -73,8 +73,9 @@ class Design(NamedTuple):
             return 0
         shape = self.method.architecture
         levels = shape.pyramids["grid"]
-        background = shape.outputs * levels.rings[-1].cells
-        return FLOAT * (background + 3 * (self.models - 1) * motion_level(levels).rings[0].cells)
+        background = shape.outputs * (levels.rings[-1].cells if shape.stores_background else 1)
+        cells = motion_level(levels, shape.most_motion_cells).rings[0].cells
+        return FLOAT * (background + 3 * (self.models - 1) * cells)
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def make_plan(
     require_values(source)
     glances, holdouts = _glances(source), partial(_holdout, settings, source.info)
     meanings = _meanings(source, settings, glances)
-    sharing = None if initial and initial.method else _sharing(source, settings, meanings, glances)
+    sharing = None if initial and initial.method else _sharing(source, settings, meanings)
     spare = 0 if sharing else _spare_outputs(source, settings)
     pairs = usable_pairs(source, meanings, spare) if len(meanings) > 1 or meanings[0].kind == "angle" else []
     denoised = _denoised(source, settings, meanings, pairs)
@@ -281,15 +282,13 @@ def _methods_for(source: Source, settings: Settings) -> list[type[Method]]:
     return [DecoderMethod] if pixels_a_cell(finest, grid) >= FEWEST_PIXELS_A_CELL else [DirectMethod, *coarser]
 
 
-def _sharing(
-    source: Source, settings: Settings, meanings: Sequence[Meaning], glances: Sequence[np.ndarray]
-) -> type[Method] | None:
+def _sharing(source: Source, settings: Settings, meanings: Sequence[Meaning]) -> type[Method] | None:
     """Return the method for many channels under a size limit, if it suits them."""
     if settings.max_size is None:
         return None
     from fasthp.fitting.sharing import SharedMethod
 
-    return SharedMethod if SharedMethod.suits(source, settings, meanings, glances) else None
+    return SharedMethod if SharedMethod.suits(source, settings, meanings) else None
 
 
 def _spare_outputs(source: Source, settings: Settings) -> float:

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fasthp.fitting.methods import MapFit
-from fasthp.models.model import Keyframe, Motion, Normalisation, Predictor, common_scales
+from fasthp.models.model import Keyframe, Motion, Normalisation, Predictor, add_mean_pattern, common_scales
 from fasthp.models.pairs import Pair
 from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import pyramid_of
 from fasthp.priors.motion import estimate_motion, motion_level, picture_level
 from fasthp.priors.smoothness import Tick
-from fasthp.sphere.levels import Levels, one_level_of
+from fasthp.sphere.levels import one_level_of
 
 
 def join_steps(fits: Sequence[MapFit], times: Sequence[float], pairs: Sequence[Pair]) -> Predictor:
@@ -23,32 +22,30 @@ def join_steps(fits: Sequence[MapFit], times: Sequence[float], pairs: Sequence[P
     if len(keyframes) == 1:
         return Predictor(keyframes, pairs=pairs)
     model = fits[0].model
-    levels = model.architecture.pyramids["grid"]
-    shifts = [DirectGrid(motion_level(levels), 3, model.device) for _ in steps[1:]]
+    levels, most = model.architecture.pyramids["grid"], model.architecture.most_motion_cells
+    shifts = [DirectGrid(motion_level(levels, most), 3, model.device) for _ in steps[1:]]
     background = DirectGrid(one_level_of(levels, 1), model.outputs, model.device)
-    return Predictor(keyframes, [times[step] for step in steps], Motion(shifts, background), pairs)
+    motion = Motion(shifts, background, background.table.new_zeros(model.outputs))
+    return Predictor(keyframes, [times[step] for step in steps], motion, pairs)
 
 
 def follow_motion(predictor: Predictor, tick: Tick) -> None:
     """Set the predictor's motion."""
     assert predictor.motion is not None
-    keyframes, (shifts, background) = predictor.keyframes, predictor.motion
+    keyframes, (shifts, background, standing) = predictor.keyframes, predictor.motion
+    assert standing is not None
     scales, levels = common_scales(keyframes), keyframes[0].model.architecture.pyramids["grid"]
-
-    def pattern(keyframe: Keyframe, levels: Levels) -> Tensor:
-        """Return its values, less their offset, in the unit that all keyframes share."""
-        tick()
-        values = keyframe.model.cell_values(levels)
-        return values * values.new_tensor(np.divide(keyframe.normalisation.scales, scales))[:, None]
-
-    for keyframe in keyframes:
-        background.table += pattern(keyframe, levels).T / len(keyframes)
     pictures = picture_level(levels)
+
+    def picture(step: int) -> Tensor:
+        tick()
+        return keyframes[step].pattern(pictures, scales)
+
+    add_mean_pattern(background, keyframes, tick)
     cells = torch.arange(pictures.rings[0].cells, device=background.device)
     mean = background(pyramid_of(pictures, background.device).centres(0, cells))
-    background.table *= estimate_motion(
-        levels, lambda step: pattern(keyframes[step], pictures), mean, predictor.times, shifts
-    )
+    standing.copy_(estimate_motion(levels, picture, mean, predictor.times, shifts))
+    background.table *= standing
 
 
 def _with_borrowed_means(fits: Sequence[MapFit], step: int) -> Normalisation:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import parse_size
-from fasthp.fitting.components import Rounding
+from fasthp.fitting.components import Rounding, choose_knee
 from fasthp.fitting.feed import NormalisedFeed, Tiles
 from fasthp.fitting.methods import FLOAT, QUICK, THOROUGH, Designs, LevelFit, MapFit, Method
 from fasthp.fitting.observers import Monitor
@@ -25,6 +25,8 @@ from fasthp.models.shared import (
     WAVES,
     SharedArchitecture,
     SharedModel,
+    companded,
+    knees_of,
     pole_waves,
     values_of,
 )
@@ -34,8 +36,6 @@ from fasthp.sphere.grids import TILE, Scattered
 from fasthp.sphere.levels import count_cells, matches, one_level_of
 
 FEWEST_CHANNELS = 4
-# All places have one step, so the decoder does better in the faint regions of a map with bright sources.
-BRIGHT, MOST_BRIGHT = 6.0, 0.25  # such a channel's deviation, in median ones; and the share of channels that may be so
 MOST_BITS = 16  # a value: from there on, float16 fits
 SHAPING = "preset", "nside_grid", "grid_rows", "levels", "growth", "features", "width", "depth", "precision"
 FEWEST_WORDS = 64, 8  # of a stream, and for each channel: enough for the waves at the poles, if all else is zero
@@ -54,8 +54,8 @@ class SharedMethod(Method[SharedModel]):
     shareable = True
 
     @staticmethod
-    def suits(source: Source, settings: Settings, meanings: Sequence[Meaning], glances: Sequence[np.ndarray]) -> bool:
-        """For resolved settings with a size limit. `glances` are some valid values of each column."""
+    def suits(source: Source, settings: Settings, meanings: Sequence[Meaning]) -> bool:
+        """For resolved settings with a size limit."""
         info, channels = source.info, len(meanings)
         if settings.model not in GRID_MODELS or settings.upsample > 1 or any(vars(settings)[name] for name in SHAPING):
             return False
@@ -64,9 +64,7 @@ class SharedMethod(Method[SharedModel]):
         finest, bits = finest_level(source, settings), 8 * parse_size(settings.max_size or 0) / info.steps
         values = count_cells(finest) * channels
         # Past its limit, its grid would be coarser than the size allows the decoder's to be.
-        if not matches(finest, info.grid) or bits >= MOST_BITS * values or min(values, 2 * bits) > MOST_VALUES:
-            return False
-        return sum(map(_has_bright_sources, glances)) <= MOST_BRIGHT * channels
+        return matches(finest, info.grid) and bits < MOST_BITS * values and min(values, 2 * bits) <= MOST_VALUES
 
     @classmethod
     def designs(cls, source: Source, settings: Settings, budget: int | None) -> Designs:
@@ -113,12 +111,15 @@ class SharedMethod(Method[SharedModel]):
         cells = LevelFit(model.grid, 0, self.settings.deterministic, monitor.advance)
         for tiles in data.parts():
             cells.weigh(tiles)
-        known, values = cells.known(), model.grid.table.T.clone(memory_format=torch.contiguous_format)
+        known, values = cells.known(), model.grid.table.T
+        given, bits = known.cpu().numpy(), 32 * shape.words / sum(fit.survey.counts, 1)
+        knees = np.hstack([choose_knee(row[kept], bits) for row, kept in zip(values.cpu().numpy(), given, strict=True)])
+        values = companded(values, knees_of(knees).to(self.device)).contiguous()
         for column, has_data, count in zip(values, known, known.sum(1).tolist(), strict=True):
             if 0 < count < len(column):
                 column.copy_(first_guess(shape.level, column, has_data, 0.0, monitor.advance))
         poles = (model.poles / POLE_UNIT).int().cpu().numpy()
-        best = Rounding(shape, values.T.cpu().numpy(), known.T.cpu().numpy(), poles, monitor).best(self.settings)
+        best = Rounding(shape, values.T.cpu().numpy(), given.T, poles, knees, monitor).best(self.settings)
         model.load(values_of(best.codes, best.units, shape))
         stream = np.pad(best.stream, (0, shape.words - len(best.stream))).view(np.int32)
         model.packed = {"stream": torch.from_numpy(stream), "units": torch.tensor(best.units, dtype=torch.float32)}
@@ -144,11 +145,3 @@ class SharedMethod(Method[SharedModel]):
                 products += weighted @ values.nan_to_num(0.0).T
                 squares += (weighted * waves) @ (values == values).float().T
         return (products / (squares + 1e-6) / POLE_UNIT).round() * POLE_UNIT
-
-
-def _has_bright_sources(values: np.ndarray) -> bool:
-    distances = np.abs(values.astype(np.float64) - np.median(values)) if len(values) else values
-    if not distances.any():
-        return False
-    distances /= distances.max()  # so that squares are safe in any unit
-    return bool(np.sqrt(np.square(distances).mean()) > BRIGHT * np.median(distances[distances > 0]))

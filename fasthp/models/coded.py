@@ -34,6 +34,7 @@ class Codes(NamedTuple):
     features: np.ndarray  # [cells, outputs]: wavelet coefficients
     basis: np.ndarray  # [outputs, outputs]: a row for each feature
     poles: np.ndarray  # [waves, outputs]
+    knees: np.ndarray  # [3, outputs]
     network: np.ndarray  # [weights]
     gains: np.ndarray  # [outputs]
 
@@ -71,9 +72,9 @@ def _walk(coder: "_Coder", codes: Codes, wavelets: Wavelets) -> Codes:
     # A feature's row of the basis is about as large as the feature.
     sizes = np.sqrt(np.einsum("kc,kc->k", *[features.clip(-LARGEST_CONTEXT, LARGEST_CONTEXT)] * 2, dtype=np.int64))
     basis = coder.rows(codes.basis, (sizes * UNIT / np.sqrt(len(sizes))).astype(np.int64))
-    poles = coder.rows(codes.poles, np.full(len(codes.poles), UNIT * UNIT))
+    poles, knees = (coder.rows(part, np.full(len(part), UNIT * UNIT)) for part in (codes.poles, codes.knees))
     network, gains = (coder.rows(part[None], np.array([2 * UNIT]))[0] for part in (codes.network, codes.gains))
-    return Codes(features.T, basis, poles, network, gains)
+    return Codes(features.T, basis, poles, knees, network, gains)
 
 
 class _Pass(NamedTuple):

@@ -23,7 +23,7 @@ from fasthp.models.coordinate import ENCODINGS, CoordinateArchitecture
 from fasthp.models.coverage import Coverage, Verbatim, are_runs
 from fasthp.models.decoder import DecoderArchitecture
 from fasthp.models.interpolant import InterpolantArchitecture
-from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor
+from fasthp.models.model import Architecture, Keyframe, Motion, Normalisation, Predictor, add_mean_pattern
 from fasthp.models.noise import PREFIX as NOISE
 from fasthp.models.noise import Noise, noise_tensors, parse_noise
 from fasthp.models.pairs import PAIR_KINDS, RADIANS, Pair
@@ -45,8 +45,8 @@ RECORD_BYTES = 2000  # at most, for the settings, the training curve and the lis
 NAME_BYTES = 90  # for a tensor in that list
 NUMBER_BYTES = 25  # in the record
 RECORD_KEY = "fasthp"
-LARGE_SERIES = 1 << 28  # bytes: the steps of a larger file are read when they are needed
-_UNSTACKED = ("valid.", "verbatim.", "motion", "background", NOISE)  # the tensors that have no axis of keys
+LARGE_SERIES = 1 << 28  # bytes, unpacked: the steps of a larger file are read when they are needed
+_UNSTACKED = ("valid.", "verbatim.", "motion", "background", "standing", NOISE)  # the tensors that have no axis of keys
 _TYPE_NAMES = {torch.bool: "BOOL", torch.uint8: "U8"}
 _TYPE_NAMES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
 _TYPE_NAMES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
@@ -114,7 +114,8 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} is not a model that this fasthp reads (format version {version}): upgrade fasthp")
     try:
-        if "motion" in record and Path(path).stat().st_size > LARGE_SERIES:
+        shape = _architecture(record["model"], record["architecture"])
+        if "motion" in record and 4 * shape.parameters * len(record["times"]) > LARGE_SERIES:
             stacked = [name for name in tensors if not name.startswith(_UNSTACKED)]
             tensors |= Shelf(path).stacks(tensors, stacked)
         if (version > 2 or "checksum" in record) and record.get("checksum") != checksum(tensors, record):
@@ -152,7 +153,8 @@ def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
         tensors[f"verbatim.{column}"] = torch.stack([kept.starts, kept.stops], 1).to(index)
         tensors[f"verbatim.{column}.values"] = kept.values.to(dtype)
     if motion := predictor.motion:
-        tensors |= {"motion": torch.stack([step.table for step in motion.steps]), "background": motion.background.table}
+        tensors["motion"] = torch.stack([step.table for step in motion.steps])
+        tensors |= {"background": motion.background.table} if shape.stores_background else {"standing": motion.standing}
         additions["motion"] = levels_to_json(motion.steps[0].levels)
     additions = {name: value for name, value in additions.items() if value}
     return tensors, {"format_version": FORMAT_VERSION} | record | additions
@@ -193,7 +195,7 @@ def parse(tensors: Stored, record: dict[str, Any], device: torch.device) -> Cont
             loader = loader or Loader(shape, precision, device)
         model = ShelvedModel(loader, own) if loader else shape.build(device).unpack(own, precision)
         keyframes.append(Keyframe(model, Normalisation(means[part], scales[part])))
-    motion = _motion(tensors, shape, levels_from_json(record["motion"]), count - 1, device) if count > 1 else None
+    motion = _motion(tensors, keyframes, levels_from_json(record["motion"]), device) if count > 1 else None
     meanings, verbatim = _meanings(record, info), _verbatim(tensors, record, info)
     predictor = Predictor(keyframes, times, motion, pairs, accumulations(meanings))
     coverages, noise = _coverages(tensors, info, device), parse_noise(tensors, info)
@@ -257,16 +259,23 @@ def verbatim_bytes(verbatim: Iterable[Verbatim], info: MapInfo) -> int:
     return sum(2 * NAME_BYTES + run * len(kept.values) for kept in verbatim if len(kept.values))
 
 
-def _motion(tensors: Stored, shape: Architecture, levels: Levels, count: int, device: torch.device) -> Motion:
+def _motion(tensors: Stored, keyframes: Sequence[Keyframe], levels: Levels, device: torch.device) -> Motion:
+    shape = keyframes[0].model.architecture
+    _check_tensor(tensors["motion"], (len(keyframes) - 1, count_cells(levels), 3), torch.float32)
+    steps = [DirectGrid(levels, 3, device) for _ in keyframes[1:]]
+    for step, table in zip(steps, tensors["motion"], strict=True):
+        step.table.copy_(table)
     finest = one_level_of(shape.pyramids["grid"], 1)
-    _check_tensor(tensors["motion"], (count, count_cells(levels), 3), torch.float32)
-    _check_tensor(tensors["background"], (count_cells(finest), shape.outputs), torch.float32)
-    motion = Motion([DirectGrid(levels, 3, device) for _ in range(count)], DirectGrid(finest, shape.outputs, device))
-    for grid, table in zip(
-        [*motion.steps, motion.background], [*tensors["motion"], tensors["background"]], strict=True
-    ):
-        grid.table.copy_(table)
-    return motion
+    name = "background" if shape.stores_background else "standing"
+    size = (count_cells(finest), shape.outputs) if shape.stores_background else (shape.outputs,)
+    _check_tensor(tensors[name], size, torch.float32)
+    stored, background = tensors[name].to(device), DirectGrid(finest, shape.outputs, device)
+    if shape.stores_background:
+        background.table.copy_(stored)
+        return Motion(steps, background)
+    add_mean_pattern(background, keyframes, lambda: None)
+    background.table *= stored
+    return Motion(steps, background, stored)
 
 
 def _coverages(tensors: Stored, info: MapInfo, device: torch.device) -> list[Coverage]:

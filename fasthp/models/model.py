@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -24,6 +24,7 @@ from fasthp.sphere.levels import Levels
 MAX_DEPTH = 16
 TIME_WAVE_RATIO = 16  # between the frequencies of one wave of the time and the next
 MAX_TIME_WAVES = 4
+MOST_AVERAGED = 32  # keyframes, in a background that is not stored
 STEPS_IN_16_BITS = 256  # the times from -1 to 1 that bfloat16 tells apart
 BYTES_A_BATCH = 1_250_000_000  # of the buffers in which a model is read
 
@@ -72,6 +73,7 @@ class Architecture(ABC):
 
     precisions: ClassVar[Sequence[str]] = PRECISIONS
     most_outputs: ClassVar[int] = 2 * MAX_COLUMNS  # an angle takes two
+    stores_background: ClassVar[bool] = True  # of a series; otherwise it is worked out again from the keyframes
 
     def __post_init__(self) -> None:
         require_integer("the number of fields", self.outputs, 1, self.most_outputs)
@@ -106,6 +108,11 @@ class Architecture(ABC):
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def most_motion_cells(self) -> float:
+        """Of the grid on which a series keeps the motion from one step to the next."""
+        return math.inf
 
     @property
     def bytes_a_point(self) -> int:
@@ -292,10 +299,25 @@ class Keyframe(NamedTuple):
     def values(self, points: Points, time: Tensor | None = None, *, detail: bool = True) -> Tensor:
         return self.normalisation.undo(self.model.predict(points, time, detail=detail))
 
+    def pattern(self, levels: Levels, scales: Sequence[float]) -> Tensor:
+        """Return its values [outputs, cells], less their offset, in units of `scales`."""
+        values = self.model.cell_values(levels)
+        ratios = [own / scale for own, scale in zip(self.normalisation.scales, scales, strict=True)]
+        return values * values.new_tensor(ratios)[:, None]
+
 
 class Motion(NamedTuple):
     steps: Sequence[DirectGrid]  # how far things move from each keyframe to the next, as a vector in space
     background: DirectGrid  # what stands still, in units of `common_scales`
+    standing: Tensor | None = None  # [outputs]: its share of the keyframes' mean
+
+
+def add_mean_pattern(background: DirectGrid, keyframes: Sequence[Keyframe], tick: Callable[[], None]) -> None:
+    shape, scales = keyframes[0].model.architecture, common_scales(keyframes)
+    averaged = keyframes if shape.stores_background else keyframes[:: math.ceil(len(keyframes) / MOST_AVERAGED)]
+    for keyframe in averaged:
+        tick()
+        background.table += keyframe.pattern(shape.pyramids["grid"], scales).T / len(averaged)
 
 
 def common_scales(keyframes: Sequence[Keyframe]) -> list[float]:

@@ -30,7 +30,11 @@ SPINS = (1, 2)  # the turns that the axes of a wind, and of Stokes Q and U, make
 WAVES = 4 * len(SPINS)  # a cosine and a sine at each pole
 POLE_POWER = 16  # a wave fades over about 30 degrees
 POLE_UNIT = 2.0**-10  # standard deviations
-GAINS_AN_OCTAVE = 4
+CODES_AN_OCTAVE = 4  # of gains and knees
+HIGHEST_KNEE, KNEE_OCTAVES = 2.0**24, 36  # standard deviations: there, companding changes nothing
+CODES_A_KNEE = 64  # of a centre and of a reach
+WORDS_A_MOTION = 48  # of the stream, for each cell of a series' motion, which then takes a sixteenth as much
+MOST_REACH = 30  # knees, once companded: no value overflows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,7 @@ class SharedArchitecture(NetworkArchitecture):
 
     kind: ClassVar[str] = "shared"
     precisions = ("float32", CODED)
+    stores_background = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,8 +71,12 @@ class SharedArchitecture(NetworkArchitecture):
         return 4 * (self.outputs + self.encoded + 2 * self.width + 4 * WAVES)
 
     @property
+    def most_motion_cells(self) -> float:
+        return self.words / WORDS_A_MOTION
+
+    @property
     def shapes(self) -> Shapes:
-        rows = {"grid": count_cells(self.level), "basis": self.outputs, "poles": WAVES}
+        rows = {"grid": count_cells(self.level), "basis": self.outputs, "poles": WAVES, "knees": 3}
         return {name: (count, self.outputs) for name, count in rows.items()} | {"network": (self.network.offsets[-1],)}
 
     @property
@@ -113,10 +122,12 @@ class SharedModel(Model):
         self.grid = self.features.grids["grid"]
         self.basis = torch.eye(self.outputs, dtype=torch.float32, device=device)
         self.poles = self.basis.new_zeros(architecture.shapes["poles"])
+        self.knees = knees_of(np.zeros(architecture.shapes["knees"], np.int32)).to(device)
         self.weights = self.basis.new_zeros(architecture.shapes["network"])
 
     def tensors(self) -> Tensors:
-        return {"grid": self.grid.table, "basis": self.basis, "poles": self.poles, "network": self.weights}
+        decoding = {"basis": self.basis, "poles": self.poles, "knees": self.knees, "network": self.weights}
+        return {"grid": self.grid.table} | decoding
 
     def load(self, tensors: Mapping[str, Tensor]) -> Self:
         self.features.load(tensors)  # it forgets its spline
@@ -141,7 +152,27 @@ class SharedModel(Model):
         with torch.autocast(self.device.type, enabled=False):
             features = self.features.predict(points)
             outputs = apply_layers(shape.network.layers(self.weights), network_inputs(features[: shape.read].T, place))
-            return torch.addmm(outputs.T, self.basis.T, features).addmm_(self.poles.T, pole_waves(place)).contiguous()
+            values = expanded(torch.addmm(outputs.T, self.basis.T, features), self.knees)
+            return torch.addmm(values, self.poles.T, pole_waves(place)).contiguous()
+
+
+def companded(values: Tensor, knees: Tensor) -> Tensor:
+    """Make `values` [outputs, n] logarithmic further than a knee from their centre."""
+    knee, centre, _ = knees[:, :, None]
+    return ((values - centre) / knee).asinh() * knee
+
+
+def expanded(values: Tensor, knees: Tensor) -> Tensor:
+    """Undo `companded`, as far as the data reached: beyond that, a small error would make a great peak."""
+    knee, centre, reach = knees[:, :, None]
+    return (values / knee).clamp(-reach, reach).sinh() * knee + centre
+
+
+def knees_of(codes: np.ndarray) -> Tensor:
+    """Return each output's knee, centre and reach, [3, outputs]. Codes of zero change no value."""
+    knee = HIGHEST_KNEE / gains_of(codes[0].clip(0, CODES_AN_OCTAVE * KNEE_OCTAVES))
+    reach = (1 + np.abs(codes[2].astype(np.float64))).clip(max=MOST_REACH * CODES_A_KNEE) / CODES_A_KNEE
+    return torch.from_numpy(np.stack([knee, codes[1] * knee / CODES_A_KNEE, reach])).float()
 
 
 def network_inputs(features: Tensor, place: Directions) -> Tensor:
@@ -169,12 +200,13 @@ def values_of(codes: "Codes", units: list[float], shape: SharedArchitecture) -> 
     for layer, unit in zip(shape.network.layers(weights), [*units[1:-1], units[-1] / gains], strict=True):
         layer *= unit
     basis, poles = torch.from_numpy(codes.basis) * (units[0] / root / gains), torch.from_numpy(codes.poles).float()
-    return {"grid": torch.from_numpy(features), "basis": basis, "poles": poles * POLE_UNIT, "network": weights}
+    decoding = {"basis": basis, "poles": poles * POLE_UNIT, "knees": knees_of(codes.knees), "network": weights}
+    return {"grid": torch.from_numpy(features)} | decoding
 
 
 def gains_of(codes: np.ndarray) -> np.ndarray:
     """Return the factor by which each output was multiplied before it was rounded."""
-    return np.exp2(codes.astype(np.float32) / GAINS_AN_OCTAVE)
+    return np.exp2(codes.astype(np.float32) / CODES_AN_OCTAVE)
 
 
 def norms(features: np.ndarray) -> np.ndarray:

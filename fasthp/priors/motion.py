@@ -4,6 +4,7 @@ The motion v, a vector in space, makes the first picture at x - v / 2 match the 
 The pictures hold only the small scales that do not stand still: seasons, tides and mountains would mislead it.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -34,8 +35,9 @@ TRUST_RANGE = (0.25, 0.5)
 Pictures = list[list[DirectGrid]]  # for each blur and field, the value and its three slopes
 
 
-def motion_level(levels: Levels) -> Levels:
-    return one_level_of(picture_level(levels), COARSENESS)
+def motion_level(levels: Levels, most_cells: float = math.inf) -> Levels:
+    pictures = picture_level(levels)
+    return one_level_of(pictures, max(COARSENESS, math.sqrt(pictures.rings[0].cells / most_cells)))
 
 
 def estimate_motion(
@@ -45,7 +47,7 @@ def estimate_motion(
 
     `pattern` gives a step's fields [fields, cells] about their own means, on `picture_level(levels)`, as `mean` is.
     """
-    matcher = _Matcher(levels, mean.device)
+    matcher = _Matcher(levels, steps[0].levels, mean.device)
     standing = matcher.small_scales(mean)
     small = lru_cache(KEPT_BYTES // mean.nbytes)(lambda step: matcher.small_scales(pattern(step)))
     share = _standing_share(map(small, range(len(times))), standing)
@@ -88,8 +90,8 @@ def _persistence(speeds: Sequence[Tensor]) -> float:
 
 
 class _Matcher:
-    def __init__(self, levels: Levels, device: torch.device) -> None:
-        self.level, self._motion_level, self._device = picture_level(levels), motion_level(levels), device
+    def __init__(self, levels: Levels, motion_level: Levels, device: torch.device) -> None:
+        self.level, self._motion_level, self._device = picture_level(levels), motion_level, device
         self.cells = pyramid_of(self.level, device).centres(0, torch.arange(self.level.rings[0].cells, device=device))
         self._blurring = Smoother(self.level.rings[0], device)
         self._smoother = Smoother(self._motion_level.rings[0], device)
