@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.settings import Settings
+from fasthp.kernels.operands import Adam, AdamState
 from fasthp.models.coded import Codes, encode
 from fasthp.models.model import Tensors
 from fasthp.models.shared import (
@@ -29,6 +30,7 @@ from fasthp.models.shared import (
     norms,
     values_of,
 )
+from fasthp.ops.cpu.adam import adam
 from fasthp.ops.cpu.wide import apply_layers
 from fasthp.ops.geometry import pyramid_of
 from fasthp.ops.wavelets import wavelets_of
@@ -102,7 +104,7 @@ class Rounding:
         """Give the gaps the values that rounding gives them, again and again: those cost the fewest bits."""
         before = self._values.copy()
         for multiple in REFILLS:
-            self._monitor.advance(note="filling the gaps")
+            self._monitor.advance()
             axes = self._axes(multiple * step)
             components = self._coefficients @ axes
             components *= np.abs(components) > (1 - ROUNDING) * multiple * step
@@ -116,7 +118,7 @@ class Rounding:
         slope, too_small = -0.7, 0.0
         best, last = None, None
         while best is None or trials > 0:
-            self._monitor.advance(note="rounding the features")
+            self._monitor.advance()
             step, trials = max(step, least), trials - 1
             rounded = self._rounded(components, step)
             length = len(rounded.stream)
@@ -178,27 +180,24 @@ class Rounding:
         scale = float(targets.square().mean().sqrt()) or 1.0
         areas = torch.from_numpy(self._known * self._wavelets.areas[:, None])
         generator = torch.Generator().manual_seed(settings.seed)
-        layers = [torch.zeros(shape, dtype=torch.float32) for shape in self._shape.network.shapes]
+        network = self._shape.network
+        weights, gradients, squares, means = torch.zeros((4, network.offsets[-1]), dtype=torch.float32)
+        layers, state = network.layers(weights), AdamState(weights, gradients, squares, means, None)
         for layer in layers[:-1]:
             layer.uniform_(-1, 1, generator=generator).div_(math.sqrt(len(layer)))
-        optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers])
         steps = min(STEPS, len(inputs) // 32 + 1)
         for step in range(steps):
             cells = torch.randint(len(inputs), (BATCH,), generator=generator)
-            optimiser.param_groups[0]["lr"] = (settings.lr or RATE) * min(1, 2 - 2 * step / steps)
-            optimiser.zero_grad()
-            changes = [
-                (layer / unit).round() * unit - layer for layer, unit in zip(layers, _units(layers), strict=True)
-            ]
+            rounded = [(layer / unit).round() * unit for layer, unit in zip(layers, _units(layers), strict=True)]
             with torch.enable_grad():
-                rounded = [layer + change for layer, change in zip(layers, changes, strict=True)]
-                errors = apply_layers(rounded, inputs[cells]) - targets[cells] / scale
-                (areas[cells] * errors.square()).mean().backward()
-            optimiser.step()
+                errors = apply_layers([layer.requires_grad_() for layer in rounded], inputs[cells])
+                loss = (areas[cells] * (errors - targets[cells] / scale).square()).mean()
+            torch.cat([part.flatten() for part in torch.autograd.grad(loss, rounded)], out=gradients)
+            adam(state, Adam(settings.lr or RATE), torch.tensor([min(1, 2 - 2 * step / steps), step + 1.0]))
         units = _units(layers)
         codes = torch.cat([(layer / unit).round().flatten() for layer, unit in zip(layers, units, strict=True)])
-        network = codes.nan_to_num(0.0).int().numpy()
-        return self._encoded(plain.codes._replace(network=network), [plain.units[0], *units[:-1], units[-1] * scale])
+        helped = plain.codes._replace(network=codes.nan_to_num(0.0).int().numpy())
+        return self._encoded(helped, [plain.units[0], *units[:-1], units[-1] * scale])
 
 
 def _units(layers: list[Tensor]) -> list[float]:

@@ -35,7 +35,7 @@ from fasthp.priors.gaps import first_guess
 from fasthp.sphere.grids import TILE, Scattered
 from fasthp.sphere.levels import count_cells, matches, one_level_of
 
-FEWEST_CHANNELS = 4
+FEWEST_CHANNELS = 2
 MOST_BITS = 16  # a value: from there on, float16 fits
 SHAPING = "preset", "nside_grid", "grid_rows", "levels", "growth", "features", "width", "depth", "precision"
 FEWEST_WORDS = 64, 8  # of a stream, and for each channel: enough for the waves at the poles, if all else is zero

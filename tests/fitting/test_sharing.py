@@ -159,13 +159,13 @@ def test_the_network_is_kept_where_it_learns_what_no_matrix_can(tmp_path):
 @pytest.mark.parametrize(
     ("data", "settings"),
     [
-        (sky()[:3], {}),
+        (sky()[:1], {}),
         (sky(), {"max_size": "100KB"}),
         (sky(), {"nside_grid": 8}),
         (sky(), {"precision": "int4"}),
         (sky(), {"max_size": None}),
     ],
-    ids=["few channels", "room for float16", "a given grid", "a given precision", "no limit"],
+    ids=["one channel", "room for float16", "a given grid", "a given precision", "no limit"],
 )
 def test_other_maps_keep_their_methods(data, settings):
     plan = make_plan(open_data(data, nest=True), Settings(**{"max_size": "25KB"} | settings))
