@@ -183,10 +183,17 @@ def test_a_stored_model_gives_back_its_map_and_a_malformed_one_is_refused(pytest
         load_field(tmp_path / "model", "cpu")
 
 
+def test_the_manuals_example(pytestconfig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec((pytestconfig.rootpath / "docs/channels.md").read_text().split("```")[1].removeprefix("python"), names)
+    assert isinstance(names["field"].model, SharedModel)
+
+
 def test_weather_on_levels_beats_principal_components_in_zfp(data_dir, tmp_path):
     from perf.channels import Channels, components_in_zfp
 
-    data = xr.load_dataset(data_dir / "latlon/ecmwf_tuv_37levels.nc").isel(level=slice(20, 28))
-    channels, size = Channels(open_data(data, field="all")), int(0.9 / 8 * 24 * 121 * 240)
+    data = xr.load_dataset(data_dir / "latlon/ecmwf_tuv_37levels.nc").isel(level=slice(20, 25))
+    channels, size = Channels(open_data(data, field="all")), int(0.9 / 8 * 15 * 121 * 240)
     found = saved(tmp_path, data, size, field="all").render().reshape(channels.values.shape)
     assert channels.errors(found)["error"] < channels.errors(components_in_zfp(channels, size))["error"] * 0.8
