@@ -197,8 +197,10 @@ def values_of(codes: "Codes", units: list[float], shape: SharedArchitecture) -> 
     root, gains = math.sqrt(len(codes.features)), torch.from_numpy(gains_of(codes.gains))
     features = wavelets_of(shape.level).synthesise(codes.features.astype(np.float32) * (root / norms(codes.features)))
     weights = torch.from_numpy(codes.network).float()
-    for layer, unit in zip(shape.network.layers(weights), [*units[1:-1], units[-1] / gains], strict=True):
+    layers = shape.network.layers(weights)
+    for layer, unit in zip(layers, units[1:], strict=True):
         layer *= unit
+    layers[-1] /= gains
     basis, poles = torch.from_numpy(codes.basis) * (units[0] / root / gains), torch.from_numpy(codes.poles).float()
     decoding = {"basis": basis, "poles": poles * POLE_UNIT, "knees": knees_of(codes.knees), "network": weights}
     return {"grid": torch.from_numpy(features)} | decoding
