@@ -21,7 +21,7 @@ from fasthp.fitting.guides import Guides
 from fasthp.fitting.methods import FLOAT, ChosenPriors, MapFit, Method
 from fasthp.fitting.observers import Monitor
 from fasthp.fitting.points import PointsMethod
-from fasthp.fitting.settings import finest_level, pixels_are_means
+from fasthp.fitting.settings import CELLS_A_POINT, finest_level, pixels_are_means, spacing
 from fasthp.io.source import Source
 from fasthp.kernels.operands import Directions
 from fasthp.models.interpolant import Interpolant
@@ -29,7 +29,7 @@ from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import Pixels, directions, select
 from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import FEW_GAPS
-from fasthp.priors.relation import NEIGHBOURS, Neighbourhoods, Relation, Samples
+from fasthp.priors.relation import NEIGHBOURS, Neighbourhoods, Relation, Samples, with_details
 from fasthp.priors.scattered import fit_to_points
 from fasthp.priors.smoothness import Tick
 from fasthp.priors.trends import Trends, Verdict, hidden_samples, in_patches, judge
@@ -66,6 +66,8 @@ class Guidance:
         self.level, self.detail = method.architecture.level, method.architecture.detail
         self._device, self._seed = method.device, method.settings.seed
         self._means = pixels_are_means(method.grid, method.settings)
+        grid = source.info.grid
+        self._spacing = spacing(grid) * math.sqrt(CELLS_A_POINT) if isinstance(grid, Scattered) else self.level.spacing
         self._relations: dict[int, Relation | None] = {}
         self._read: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self.verdicts: dict[tuple[int, str], list[Verdict]] = defaultdict(list)  # by output and task
@@ -73,7 +75,7 @@ class Guidance:
     @property
     def working_bytes(self) -> int:
         """Beside the method's own: the guides, the samples with their coefficients, and the trends."""
-        count, outputs = self.guides.count, len(self.source.info.columns)
+        count, outputs = 2 * self.guides.count, len(self.source.info.columns)
         samples = len(self.source.tiles) * TILE * (120 + FLOAT * (5 * count + 4))
         finest = count_cells(self.detail or self.level) * FLOAT * (3 * count + 2 * outputs + 4)
         examples = 2 * 8 * NEIGHBOURS * (4 + count) * min(MOST_EXAMPLES, self.source.info.npix)
@@ -94,7 +96,7 @@ class Guidance:
         if step not in self._read:
             self._read.clear()
             fine, known = self.guides.on(self.detail or self.level, step, self._device, tick)
-            own = fine
+            own = fine = with_details(self.detail or self.level, fine, self._spacing)
             if self.detail:
                 own = torch.stack([self.coarsened(row) for row in fine])
                 known = self.coarsened(known.float()) > 0.99
@@ -130,7 +132,7 @@ class Guidance:
         for step in steps:
             points, values, guides, hidden = self._samples(step, output, tick)
             if len(values) >= FEWEST_SAMPLES:
-                samples, is_hidden = Samples(points, values, guides), hidden.cpu().numpy()
+                samples, is_hidden = Samples(points, values, guides, hidden), hidden.cpu().numpy()
                 chosen = random.permutation(len(values))[: MOST_EXAMPLES // len(steps)]
                 seen.append(samples.around(chosen[~is_hidden[chosen]]))
                 unseen.append(samples.around(chosen[is_hidden[chosen]]))

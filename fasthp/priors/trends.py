@@ -38,7 +38,7 @@ def judge(truth: Tensor, unguided: Tensor, guided: Tensor) -> Verdict:
     misses, changes = (unguided - truth).double(), (guided - unguided).double()
     trusts = torch.linspace(0, 1, TRUSTS, dtype=torch.float64, device=truth.device)
     best = trusts[torch.stack([(misses + trust * changes).abs().sum() for trust in trusts]).argmin()[None]]
-    trust = best[0] * certainty(misses.abs() - (misses + best * changes).abs())
+    trust = best[0] * certainty(misses, misses + best * changes)
     errors = (misses + trust * changes).abs().sum() / misses.abs().sum()
     return Verdict(*torch.stack([trust, errors.nan_to_num(1.0)]).tolist())
 
