@@ -40,7 +40,12 @@ from fasthp.sphere.levels import Levels, count_cells
 FEWEST_SAMPLES = 2 * NEIGHBOURS
 MOST_EXAMPLES = 16_384
 MOST_STEPS = 4  # of a series, that a relation is learnt from
+FINER = 0.9  # of the map's spacing; a guide with a wider one tells nothing of what lies between the pixels
 GUIDED = "guided "  # before the use of a prior that is for what a trend leaves
+UNUSED = (
+    f"guides: not used. They need {FEWEST_SAMPLES} values of the map where all have one, and either gaps to fill or"
+    " --upsample and a finer grid than the map's"
+)
 UNBOUNDED = -math.inf, math.inf
 
 
@@ -88,7 +93,7 @@ class Guidance:
             if any(verdict.trust for verdict in verdicts):
                 found = f"errors at hidden values are {fmean(v.errors for v in verdicts):.0%} of those with none"
             lines.append(f"{labels[output]}: guides {task}: {found}")
-        return lines or ["guides: not used, as the map has too few values, or no gaps and no --upsample"]
+        return lines or [UNUSED]
 
     def on_grids(self, step: int, tick: Tick) -> tuple[Tensor, Tensor, Tensor]:
         """Return the guides on the finest grid and on the map's own level, and the cells of that where they are known."""
@@ -202,8 +207,8 @@ class GuidedExact(_Guided, ExactMethod):
 
     def upsample(self, fit: MapFit[Interpolant], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         fine, guidance = self.architecture.detail, self.guidance
-        if fine is None:
-            return
+        if fine is None or guidance.guides.spacing > FINER * self.architecture.level.spacing:
+            return super().upsample(fit, data, priors, monitor)
         columns, trends = fit.model.cell_values(), {}
         for output, (values, known) in enumerate(zip(columns, self._known(fit, data, monitor), strict=True)):
             if own := guidance.trends(fit, output, monitor):

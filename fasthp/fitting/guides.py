@@ -44,6 +44,7 @@ class Guides:
         self.count = sum(len(guide.source.info.columns) for guide in self._guides)
         if self.count > MAX_GUIDES:
             raise InputError(f"{self.count} guides are past the limit of {MAX_GUIDES}, where each level counts as one")
+        self.spacing = min(spacing(guide.source.info.grid) for guide in self._guides)
         self.timed = any(guide.places is not None for guide in self._guides)
 
     @property
@@ -59,7 +60,7 @@ class Guides:
             return settings
         level = finest_level(self._source, settings)
         most = math.sqrt(MOST_POINT_CELLS / count_cells(level))
-        factor = min(level.spacing / min(spacing(guide.source.info.grid) for guide in self._guides), most)
+        factor = min(level.spacing / self.spacing, most)
         if factor <= 1:
             return settings
         if isinstance(level, HealpixLevels):

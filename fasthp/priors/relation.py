@@ -25,12 +25,12 @@ from fasthp.sphere.levels import Levels, one_level_of
 from fasthp.sphere.pixels import unit_vectors
 
 NEIGHBOURS, INNER = 25, 9  # in a neighbourhood, its own sample included; and those of them that are predicted
-SMALL_SCALES = 1.3  # in distances between samples: the spacing of a grid that is too coarse for them
+BLURS, BLUR_SPACING = 3, 0.6  # trips to a grid of this spacing, in that of the samples, which take the small scales
 HIDDEN = 16
 WIDEST = 4.0  # the logarithm of the most by which the network may scale what no guide explains
 SMALL_LENGTH, SMALL_POWER = 0.5, 1.0  # of the small scales' coefficients; learnt, they suit the faint samples alone
-STEPS, BATCH = 80, 96
-RATE, NETWORK_RATE, DECAY = 0.08, 0.4, 0.003  # the second as a share of the first
+STEPS, BATCH = 100, 64
+RATE, NETWORK_RATE, DECAY = 0.12, 0.2, 0.003  # the second as a share of the first
 LIKELIHOOD = 0.3  # its share of the loss, beside the size of the misses
 FREE_MEAN = 100.0  # the variance of a neighbourhood's mean, in its largest other variance
 JITTER = 1e-9  # of that, which keeps a covariance positive
@@ -40,11 +40,14 @@ MOST_COMPARED = 1024  # neighbourhoods on which each guide must show its worth
 
 def with_details(level: Levels, guides: Tensor, spacing: float) -> Tensor:
     """Return `guides` [guides, cells], and after them what samples with this `spacing` cannot resolve of each."""
-    rings, coarseness = level.rings[0], max(SMALL_SCALES * spacing / level.spacing, 2)
+    rings, coarseness = level.rings[0], max(BLUR_SPACING * spacing / level.spacing, 1.3)
     grid = DirectGrid(one_level_of(level, coarseness), len(guides), guides.device)
     weights = grid.spread_cells(rings, torch.ones_like(guides[:1])).clamp(min=1e-9)
-    grid.table.copy_((grid.spread_cells(rings, guides) / weights).T)
-    return torch.cat([guides, guides - grid.at_cells(rings)])
+    blurred = guides
+    for _ in range(BLURS):  # one trip to a coarser grid would leave its pattern
+        grid.table.copy_((grid.spread_cells(rings, blurred) / weights).T)
+        blurred = grid.at_cells(rings)
+    return torch.cat([guides, guides - blurred])
 
 
 class Neighbourhoods(NamedTuple):
@@ -106,14 +109,16 @@ class Relation:
         self._random = np.random.default_rng(seed)
         self._used = own.new_ones((2, count // 2))
         relative_spreads = (self._spreads / self._guide_units).clamp(min=1).cpu().numpy()
+        scaled = (guide_steps / self._guide_units)[:, : count // 2].cpu().numpy()
+        slopes = np.linalg.lstsq(scaled, (steps / self._unit).cpu().numpy(), rcond=0.1)[0]
         starts = {
             "inner": self._random.uniform(-1, 1, (HIDDEN, count + 1)) / np.sqrt(count),
             "outer": np.zeros((count + 1, HIDDEN + 1)),
             "sizes": np.pad(-np.log(relative_spreads), (2, 0)),  # logarithms, of each term's coefficient
             "lengths": np.array([2.0, 0.5, *[1.5] * (count // 2)]),  # logarithms, in spacings
             "powers": np.ones(count // 2 + 2),  # logits of half the power of the distance in a correlation
-            "slopes": np.zeros(count),  # the usual ones
-            "doubts": np.zeros(count),  # logarithms of how far a neighbourhood's slopes are from those
+            "slopes": np.pad(slopes, (0, count // 2)),  # the usual ones
+            "doubts": np.repeat([0.0, -1.5], count // 2),  # logarithms of how far a neighbourhood's are from those
             "noise": np.array([-3.0]),
         }
         self._weights = {name: torch.from_numpy(start).to(device) for name, start in starts.items()}

@@ -16,11 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fasthp.kernels.operands import Directions
-from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import pyramid_of
 from fasthp.priors.smoothness import Tick
 from fasthp.sphere.grids import Rings
-from fasthp.sphere.levels import FINEST, Levels, pyramid_above
+from fasthp.sphere.levels import FINEST, Levels
 from fasthp.sphere.pixels import unit_vectors
 
 NEIGHBOURS = 36  # of a patch
@@ -37,7 +36,6 @@ FEWEST_JUDGED = 12  # points; with fewer, the choice would be chance
 CENTRES_AT_ONCE = 20_000
 PATCHES_A_BATCH = 256  # whose matrices stay in the processor's cache
 EXACT = 1e4  # the most that a point counts, in usual points
-DAMPING = 1.0  # in points: keeps a cell that few points reach near the coarser levels
 
 
 class Variogram(NamedTuple):
@@ -192,22 +190,6 @@ def _lattices(rings: Rings) -> Iterator[tuple[int, np.ndarray]]:
 
 def _padded(rows: np.ndarray) -> Tensor:
     return functional.pad(torch.from_numpy(rows), (0, 1))
-
-
-def local_means(level: Levels, points: Directions, values: Tensor, weights: Tensor) -> DirectGrid:
-    """Return levels coarser than `level`, whose sum is near the finite `values` [k, n] and smooth across any void.
-
-    Each holds local means of what the coarser ones leave.
-    """
-    levels = pyramid_above(level.only(FINEST), None)
-    levels = levels.only(slice(max(len(levels) - 1, 1)))
-    means, residuals = DirectGrid(levels, len(values), values.device), values.clone()
-    for index, table in enumerate(means.table.split([rings.cells for rings in levels.rings])):
-        grid = DirectGrid(levels.only(slice(index, index + 1)), len(values), values.device)
-        totals = grid.spread(points, residuals * weights) / (grid.spread(points, weights[None]) + DAMPING)
-        table.copy_(grid.table.copy_(totals.T))
-        residuals -= grid(points)
-    return means
 
 
 def _shares(targets: Tensor, weights: Tensor | None) -> Tensor:

@@ -12,19 +12,20 @@ from torch import Tensor
 
 from fasthp.kernels.operands import Directions
 from fasthp.ops.backend import backend_for
+from fasthp.ops.direct_grid import DirectGrid
 from fasthp.ops.geometry import pyramid_of, select
 from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import FEW_DEEP, FEWEST_TRIALS, RIM, fill_gaps
 from fasthp.priors.relation import NEIGHBOURS, Relation, Samples, certainty
-from fasthp.priors.scattered import local_means
 from fasthp.priors.smoothness import Prior, Smoother, Tick
-from fasthp.sphere.levels import Levels
+from fasthp.sphere.levels import Levels, pyramid_above
 from fasthp.sphere.pixels import unit_vectors
 
 HIDDEN_SHARE = 0.25  # of the samples, which the relation is never trained to predict
 REACH = 3  # cells: a gap takes coefficients from the samples so near, and they read those so near again
 MOST_JUDGED = 100_000  # samples; a larger map is learnt from and judged on patches
 PATCH_SIDE = 48  # in cells
+DAMPING = 1.0  # in samples: keeps a cell that few of them reach near the coarser levels
 TRUSTS = 11  # that are tried, from 0 to 1
 
 
@@ -83,7 +84,7 @@ class Trends:
         found = self._coefficients(points, values[cells], self._guides[:, cells], np.arange(len(cells)))
         trend = values.new_zeros(rings.cells)
         for feature, pair in enumerate(found.unbind(1)):
-            table = local_means(self._level, points, pair, torch.ones_like(pair[0])).at_cells(self._level.rings[0])
+            table = _local_means(self._level, points, pair).at_cells(self._level.rings[0])
             table[:, cells] = pair
             spline = Spline(self._level, table.T)
             for out, part, run in zip(
@@ -126,7 +127,7 @@ class Trends:
         return self._relation.coefficients(Samples(points, values, guides), chosen, self._tick, self._scale)
 
     def _between(self, points: Directions, found: Tensor) -> Tensor:
-        smooth = local_means(self._level, points, found.flatten(0, 1), torch.ones_like(found[0, 0]))
+        smooth = _local_means(self._level, points, found.flatten(0, 1))
         runs = zip(
             smooth.pyramid.cells(self._level.rings[0], self._size), self._guides.T.split(self._size), strict=True
         )
@@ -136,3 +137,21 @@ class Trends:
             coefficients, means = smooth.at(run)[:, : len(guides)].unflatten(0, (2, -1))
             pieces.append((coefficients * (self._relation.features(guides).T - means)).sum(0))
         return torch.cat(pieces)
+
+
+def _local_means(level: Levels, points: Directions, values: Tensor) -> DirectGrid:
+    """Return levels coarser than `level`, whose sum is near the finite `values` [k, n] and smooth across any void.
+
+    Each holds local means of what the coarser ones leave, and the first also the overall mean.
+    """
+    levels = pyramid_above(level, None)
+    levels = levels.only(slice(max(len(levels) - 1, 1)))
+    means, overall = DirectGrid(levels, len(values), values.device), values.mean(1)
+    residuals, tables = values - overall[:, None], means.table.split([rings.cells for rings in levels.rings])
+    for index, table in enumerate(tables):
+        grid = DirectGrid(levels.only(slice(index, index + 1)), len(values), values.device)
+        totals = grid.spread(points, residuals) / (grid.spread(points, torch.ones_like(values[:1])) + DAMPING)
+        table.copy_(grid.table.copy_(totals.T))
+        residuals -= grid(points)
+    tables[0].add_(overall)
+    return means
