@@ -8,6 +8,7 @@ import netCDF4
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 from fasthp import InputError, fit_field, load_field
 from fasthp.__main__ import main
@@ -84,6 +85,30 @@ def test_a_regional_field_ends_half_a_cell_beyond_its_outer_points():
     assert np.isnan(field.sample(lon=[151, -162, 18], lat=[-34, -50.75, -90])).all()
     filled = field.sample(lon=[151, 18], lat=[-34, -90], fill_gaps=True)
     assert (filled >= np.nanmin(values) - 0.05).all() and (filled <= np.nanmax(values) + 0.05).all()
+
+
+@pytest.mark.parametrize("made_up", [np.nan, 0.0, -1.0])
+def test_a_block_that_an_ocean_model_left_out_lies_outside(made_up):
+    grid = GRIDS["rotated"]
+    lats, lons, values = grid.lats.copy(), grid.lons.copy(), sampled(grid).reshape(grid.shape)
+    lats[10:20, 10:20], lons[10:20, 10:20], values[10:20, 10:20] = made_up, made_up, np.nan
+    field = fit(held(Curvilinear(lats, lons), t=values))
+    np.testing.assert_allclose(field.sample(lon=grid.lons, lat=grid.lats), values, atol=2e-6)
+    assert np.isnan(field.sample(lon=[0, -1], lat=[0, -1])).all()
+
+
+def test_levels_and_winds_keep_their_grid():
+    data = rotated_dataset()
+    levels = xr.DataArray([1000.0, 500], dims="level", attrs={"units": "hPa"})
+    wind = (data.t * levels / 100).assign_coords(level=levels).assign_attrs(grid_mapping="pole")
+    data = data.assign(u=wind.assign_attrs(standard_name="eastward_wind"))
+    data = data.assign(v=wind.copy(data=5 - wind.values).assign_attrs(standard_name="northward_wind"))
+    field = fit_field(data, field=["u", "v"], device="cpu")
+    back, (lat, lon) = field.to_xarray(), unrotated(-5.5, 3.5)
+    for name in "uv":
+        np.testing.assert_allclose(back[name].transpose(*wind.dims), data[name], atol=1e-4)
+    u = 5 * smooth(lat, lon)
+    assert field.sample(lon=lon, lat=lat, at={"level": 500}) == pytest.approx([u, 5 - u], abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["stereographic", "tripolar"])

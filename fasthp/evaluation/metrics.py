@@ -58,7 +58,8 @@ def measure(truth: ArrayLike, result: ArrayLike, areas: ArrayLike = 1.0) -> Erro
     known = ~np.isnan(errors)
     if not known.any():
         return Errors()
-    errors, truth, areas = errors[known], truth[known], areas[known]
+    whole = known.all()  # which spares three copies
+    errors, truth, areas = (array.ravel() if whole else array[known] for array in (errors, truth, areas))
     area = float(areas.sum())
     shares, sizes = areas / area, np.abs(errors)
     largest, low, high = float(sizes.max()), float(truth.min()), float(truth.max())

@@ -45,10 +45,8 @@ class Chart:
     def surface(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return the vectors [3, n] at `indices` [2, n], and the area of a cell there in steradians."""
         parts = (self._cubic(self._kept(piece)) for piece in indices.split(self._piece, 1))
-        vectors, areas = zip(
-            *((at, torch.cross(*slopes, 0).square().sum(0).sqrt()) for at, *slopes in parts), strict=True
-        )
-        return torch.cat(vectors, 1), torch.cat(areas)
+        vectors, down, across = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+        return vectors, torch.cross(down, across, 0).square().sum(0).sqrt()
 
     def locate(self, vectors: Tensor) -> Located:
         """Return where unit `vectors` [3, n] lie. One far from the domain gets the indices of its nearest node."""

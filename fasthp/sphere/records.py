@@ -140,11 +140,11 @@ def _curvilinear(lats: dict[str, Any], lons: dict[str, Any], means: bool) -> Cur
 def outlined(grid: Curvilinear) -> Curvilinear:
     """Return a grid with the same pixels that a spline through a few of its nodes gives, or failing that `grid`."""
     nodes = grid.mesh.nodes[PAD:-PAD, PAD:-PAD]
+    placed, west = packed(grid.mesh.placed.astype(np.int32)), -180 * bool((grid.lons < 0).any())
     for count in takewhile(lambda count: 8 * count**2 < grid.size, (6, 9, 13, 19, 28, 42, 64, 96, 144)):
         knots = nodes[np.ix_(*(_knots(side, min(side, count)) for side in grid.shape))].astype(np.float32)
-        record = {"vectors": [packed(part) for part in np.moveaxis(knots, -1, 0)], "dtype": grid.lats.dtype.name}
-        record |= {"placed": packed(grid.mesh.placed.astype(np.int32)), "west": -180 * bool((grid.lons < 0).any())}
-        if same_pixels(grid, short := _outline(**record, means=grid.means)):
+        vectors = [packed(part) for part in np.moveaxis(knots, -1, 0)]
+        if same_pixels(grid, short := _outline(vectors, grid.lats.dtype.name, placed, west, grid.means)):
             return short
     return grid
 
