@@ -113,7 +113,7 @@ class Field:
     ) -> "Field":
         """Return a random draw with the seed `realisation`, or with `errors` the field and NAME_STD, or both.
 
-        `spectrum` is C_l in the map's unit squared, as a file that healpy reads or its rows. By default it is estimated.
+        `spectrum` is C_l in the map's unit squared, as a file that healpy reads, or its rows. None estimates it.
         """
         if realisation is None and not errors and spectrum is None:
             return self
@@ -174,7 +174,7 @@ class Field:
         return values if isinstance(values, Tensor) else label(values, self.info, given, set(map(str.casefold, at)))
 
     def _at_one(self, point: tuple[float, float], fill_gaps: bool) -> Any:
-        """Loops over single points are common, and the checks and batches that arrays need would take most of the time."""
+        """In a loop over points, the checks and batches that arrays need would take most of the time."""
         self._require_time(None)
         theta, phi = torch.from_numpy(np.array(point[:1])), torch.from_numpy(np.array(point[1:]))
         if self.device.type != "cpu":

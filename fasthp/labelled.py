@@ -43,4 +43,4 @@ def label(values: np.ndarray, info: MapInfo, coordinates: Mapping[str, Any], cho
 
 
 def _units(units: set[str]) -> dict[str, str]:
-    return {"units": unit for unit in units if unit and len(units) == 1}
+    return {"units": min(units)} if len(units) == 1 and all(units) else {}

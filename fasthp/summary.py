@@ -54,7 +54,7 @@ class Summary:
     fields: dict[str, FieldScore]
 
     def lines(self) -> list[str]:
-        work = f"no training: the start is exact, and the fit took {self.train_seconds:.2f} s"
+        work = f"no training passes: the fit took {self.train_seconds:.2f} s"
         if self.samples:
             speed = f"{self.samples / self.train_seconds / 1e6:,.2f} M samples/s"
             work = f"training: {self.samples:,} samples in {self.train_seconds:.2f} s, {speed}"

@@ -62,7 +62,7 @@ def test_imports_point_down_and_have_no_cycle(pytestconfig):
 
 def test_a_default_fit_runs_through_few_files(pytestconfig, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
-    hp.write_map(tmp_path / "sky.fits", np.sin(np.arange(768.0)), nest=True, dtype="f4")
+    hp.write_map(tmp_path / "sky.fits", np.sin(np.arange(3072.0)), nest=True, dtype="f4")
     said = subprocess.check_output([sys.executable, "-c", TRACED_FIT], cwd=tmp_path, text=True)
     modules = said.splitlines()[-1].split()
     assert "fasthp.fitting.fit" in modules and len(modules) <= 35, modules

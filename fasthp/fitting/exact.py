@@ -17,6 +17,7 @@ from fasthp.fitting.methods import (
     MapFit,
     Method,
     fill_cells,
+    pixels_a_batch,
     smoothing_bytes,
 )
 from fasthp.fitting.observers import Monitor
@@ -25,12 +26,13 @@ from fasthp.io.meaning import accumulations, stated_meanings
 from fasthp.io.source import Source
 from fasthp.models import PRECISIONS
 from fasthp.models.interpolant import Interpolant, InterpolantArchitecture
-from fasthp.ops.backend import backend_for
+from fasthp.ops.backend import add_at, backend_for
+from fasthp.ops.geometry import Pixels
 from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import choose_prior
 from fasthp.priors.smoothness import Smoother, Taming
 from fasthp.priors.upsampling import Subdivision, between_points
-from fasthp.sphere.grids import Healpix
+from fasthp.sphere.grids import TILE, Healpix
 from fasthp.sphere.levels import EquirectLevels, HealpixLevels, Levels, count_cells, matches
 
 FEWEST_BITS = 5  # under a size limit; with fewer, a coarser grid and a network do better
@@ -64,9 +66,18 @@ class ExactMethod(Method[Interpolant]):
         self.place(fit, data, monitor)
 
     def place(self, fit: MapFit[Interpolant], data: NormalisedFeed, monitor: Monitor) -> None:
-        cells = LevelFit(fit.model.grids["grid"], 0, self.settings.deterministic, monitor.advance)
+        grid, sweeps = fit.model.grids["grid"], None
         for tiles in data.parts():
-            cells.sweep(tiles, QUICK)
+            if grid.cells_of(Pixels(tiles.grid, tiles.ids[:1], TILE)) is None:
+                sweeps = sweeps or LevelFit(grid, 0, self.settings.deterministic, monitor.advance)
+                sweeps.sweep(tiles, QUICK)
+                continue
+            for pixels, _, values in tiles.batches(pixels_a_batch(grid.backend.batch_size, grid.outputs)):
+                cells = grid.cells_of(pixels)
+                assert cells is not None
+                for column, row in zip(grid.table.T, values.nan_to_num(0.0), strict=True):
+                    add_at(column, cells, row)  # so that the padding of the last tile changes nothing
+                monitor.advance(pixels.size)
 
     def smooth(self, fit: MapFit[Interpolant], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         level, table = self.architecture.level, fit.model.grids["grid"].table

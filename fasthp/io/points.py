@@ -142,7 +142,8 @@ class PointsTable:
         values = self.numbers(self.places[name], grouped=False)
         values[np.isinf(values)] = np.nan
         in_brackets = re.search(r"[(\[](.*)[)\]]", self.header[self.places[name]])
-        return values * degrees_per(in_brackets[1] if in_brackets else self.units[self.places[name]] if self.units else "")
+        in_own_row = self.units[self.places[name]] if self.units else ""
+        return values * degrees_per(in_brackets[1] if in_brackets else in_own_row)
 
 
 @dataclass(frozen=True)

@@ -318,7 +318,7 @@ def write_tensors(tensors: Stored, record: dict[str, Any], path: str | Path) -> 
 
 def as_arrays(tensors: Stored) -> dict[str, np.ndarray]:
     return {
-        name: np.stack([part.numpy() for part in _pieces(stored)]) if isinstance(stored, Stack) else stored.cpu().numpy()
+        name: np.stack([piece.cpu().numpy() for piece in _pieces(stored)]).reshape(stored.shape)
         for name, stored in tensors.items()
     }
 

@@ -25,7 +25,7 @@ class DirectGrid:
 
     def __call__(self, points: Points) -> Tensor:
         """Return [outputs, n]."""
-        if isinstance(points, Pixels) and (cells := self._cells_of(points)) is not None:
+        if isinstance(points, Pixels) and (cells := self.cells_of(points)) is not None:
             return self.table.squeeze(1).index_select(0, cells).view(-1, self.outputs).T.contiguous()
         samples = self.pyramid.samples(points)
         if isinstance(samples, Directions) and wants_gradient(samples, self.table):
@@ -34,7 +34,7 @@ class DirectGrid:
             return interpolate(self.table, self.pyramid.stencils, *samples).unflatten(0, (-1, self.outputs)).sum(0)
         return self.at(samples)
 
-    def _cells_of(self, pixels: Pixels) -> Tensor | None:
+    def cells_of(self, pixels: Pixels) -> Tensor | None:
         """Return the rows of the table, if it is a whole HEALPix map and these are its pixels."""
         grid = pixels.grid
         if not (isinstance(grid, Healpix) and self.levels == HealpixLevels((grid.nside,))):
