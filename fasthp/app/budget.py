@@ -31,7 +31,7 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 
 def read_options(form: Mapping[str, object]) -> Options:
     """Return the settings in the page's form, less the empty ones."""
-    options = {}
+    options: Options = {}
     for name, text in ((name, str(value).strip()) for name, value in form.items()):
         if name not in _TYPES:
             raise InputError(f"the app has no setting {name}")
@@ -75,7 +75,7 @@ def within_bits(opened: Opened, options: Options, bits: Iterable[float], device:
     assert opened.original is not None
     possible = []
     for each in bits:
-        sized = options | {"max_size": f"{float(f'{each * opened.counts.sum() / 8000:.3g}'):g}kB"}
+        sized: Options = options | {"max_size": f"{float(f'{each * opened.counts.sum() / 8000:.3g}'):g}kB"}
         with suppress(InputError):
             make_plan(opened.original, Settings(**sized, device=device))
             possible.append(sized)

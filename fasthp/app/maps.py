@@ -98,7 +98,8 @@ class Opened:
         _, stored, fields = options[choice.field]
         if choice.mask is not None and choice.mask not in stored.names():
             raise InputError(f"{self.name} has no column {choice.mask}")
-        keywords = {"field": fields, "hdu": stored.number if len(maps) > 1 else None, "nest": choice.nest}
+        hdu = stored.number if len(maps) > 1 else None
+        keywords: dict[str, Any] = {"field": fields, "hdu": hdu, "nest": choice.nest}
         whole = open_data(self.path, **keywords)
         keywords |= {"select": dict(choice.select) or None, "mask": choice.mask or mask_path}
         self.keywords = {name: value for name, value in keywords.items() if value is not None}
@@ -204,7 +205,7 @@ def values_at(
     """Return [columns, n] at rising pixels of a map's grid. For a model that is its own, unless `grid` is given."""
     if not isinstance(values, Field):
         return held_step(values, step).at(pixels, columns)
-    time = values.info.times and values.info.times.values[step]
+    time = None if values.info.times is None else values.info.times.values[step]
     batches = torch.from_numpy(pixels).to(values.device).split(values.batch_size)
     with torch.no_grad():
         parts = [values.at(Pixels(grid or values.info.grid, some, 1), time, fill)[columns] for some in batches]

@@ -109,7 +109,7 @@ def _curve(run: Run) -> charts.Chart:
     ]
     for baseline in lines[2:]:
         baseline |= {"mode": "lines" if len(seconds) > 1 else "markers", "line": baseline["line"] | {"dash": "dot"}}
-    return charts.chart(lines, charts.axis("seconds") | {"rangemode": "tozero"}, charts.scale_for(errors))
+    return charts.chart(lines, charts.axis("seconds since Start"), charts.scale_for(errors))
 
 
 def _comparison(runs: list[Run], shown: Run | None) -> charts.Chart | None:

@@ -107,7 +107,7 @@ def _open_input(data: Any, asked: Keywords, result: Result) -> tuple[Source, Key
     """Take the result's own fields; or else those of them that the input has; or else the input's default."""
     names, own = field_names(result.held.info), []
     best = _best_match(data, asked, result, names)
-    if best is not None and shared_names(field_names(best[0].info), names):
+    if best is not None and ("axis" in asked or shared_names(field_names(best[0].info), names)):
         return best
     with suppress(InputError):
         own = shared_names(field_names(open_data(data, **asked | {"field": None}, all_fields=True).info), names)

@@ -1,9 +1,9 @@
 """Making the fields, steps and pixels of a result correspond to those of an input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import NamedTuple
 
@@ -32,15 +32,18 @@ class Pairing:
 class Level(NamedTuple):
     """A column's coordinates, by name."""
 
-    along: dict[str, object]  # the axes of its map
-    stated: dict[str, object]  # those, and the coordinates that have a single value
+    along: Mapping[str, object]  # the axes of its map
+    stated: Mapping[str, object]  # those, and the coordinates that have a single value
 
 
 def pair_up(truth: Source, held: Field | Source, *, fill_gaps: bool) -> Pairing:
     check_same_frame(truth.info, held.info, "the result")
     result = _evaluated(held, truth.info, fill_gaps) if isinstance(held, Field) else held
-    columns = _columns(truth.info, result.info)
-    notes = [*truth.notes, *_column_notes(truth.info, result.info, columns), *_coordinate_notes(truth.info, held.info)]
+    named = truth.info
+    if named.axes and result.info.axes and not result.info.columns[0].title:  # FITS columns, met by their levels
+        named = replace(named, columns=tuple(replace(column, title="") for column in named.columns))
+    columns = _columns(named, result.info)
+    notes = [*truth.notes, *_column_notes(named, result.info, columns), *_coordinate_notes(truth.info, held.info)]
     if isinstance(held, Field):
         if not same_pixels(truth.info.grid, held.info.grid):
             notes.append(f"the model was fitted on {held.info.grid}, and is evaluated on {truth.info.grid}")
@@ -67,7 +70,7 @@ def pair_up(truth: Source, held: Field | Source, *, fill_gaps: bool) -> Pairing:
 
 def _evaluated(field: Field, truth: MapInfo, fill_gaps: bool) -> Source:
     """Return the model at the input's pixels, times and levels."""
-    wanted = {name: (value,) for name, value in single_values(truth).items()}
+    wanted: dict[str, Sequence[object]] = {name: (value,) for name, value in single_values(truth).items()}
     wanted |= {axis.name: axis.values for axis in truth.axes}
     select = {a.name: wanted[a.name] for a in field.info.axes if wanted.get(a.name, a.values) != a.values}
     return field.on(truth.grid, _times_for(truth, field.info), select=select, fill_gaps=fill_gaps)

@@ -54,7 +54,8 @@ def page_maps(step: KeptStep, locator: Locator, whole: Raster, unit: str) -> dic
     sizes = np.abs(layers[2][~np.isnan(layers[2])])
     reach = float(np.percentile(sizes, _ERROR_PERCENTILE) or sizes.max()) if sizes.any() else 0.0
     scales = colour_scales(layers[0], reach, unit)
-    maps = {"box": locator.box, "scales": scales, "rasters": [whole.packed(layers, scales)], "worst": None}
+    rasters = [whole.packed(layers, scales)]
+    maps = {"box": locator.box, "scales": scales, "rasters": rasters, "worst": None}
     if step.worst is None or not sizes.any():
         return maps
     window, (theta, phi) = locator.window, step.grid.centres(np.array([step.worst]))
@@ -64,7 +65,7 @@ def page_maps(step: KeptStep, locator: Locator, whole: Raster, unit: str) -> dic
         south, north = max(lat - side / 2, -90), min(lat + side / 2, 90)
         box = replace(window, west=lon - across, east=lon + across, south=south, north=north)
         close = Raster(locator, box, CLOSE_UP_SAMPLES)
-        maps["rasters"] = [close.packed(step.at(close.pixels), scales), *maps["rasters"]]
+        rasters.insert(0, close.packed(step.at(close.pixels), scales))
     zoom = 1.3 * min(window.north - window.south, math.degrees(2)) / side
     return maps | {"worst": {"lon": lon, "lat": lat, "zoom": max(zoom, 1.5)}}
 

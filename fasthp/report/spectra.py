@@ -91,7 +91,9 @@ def _powers(truth: np.ndarray, error: np.ndarray | None, nside: int, share: floa
     """From the coefficients, in units of `scale`, of maps that are known on this `share` of the sphere."""
     squared_area = Healpix(nside).mean_area ** 2
     original = squared_area * _cross_power(truth, truth)
-    wrong, cross = (0 * original if error is None else squared_area * _cross_power(error, b) for b in (error, truth))
+    wrong = cross = np.zeros_like(original)
+    if error is not None:
+        wrong, cross = (squared_area * _cross_power(error, other) for other in (error, truth))
     excess = 2 * cross + wrong
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = 1 + np.where(np.abs(excess) < _ROUNDING, 0, excess / original)

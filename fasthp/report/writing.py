@@ -11,7 +11,7 @@ import torch
 from fasthp import __version__
 from fasthp.errors import InputError
 from fasthp.io.files import atomic_output
-from fasthp.io.inputs import Fields
+from fasthp.io.inputs import AxisValues, Fields
 from fasthp.io.source import MapInfo, require_values
 from fasthp.io.times import find_steps, format_time
 from fasthp.models.pairs import find_pairs
@@ -47,6 +47,7 @@ def write_report(
     field: Fields = None,
     hdu: int | None = None,
     select: Mapping[str, object] | None = None,
+    axis: AxisValues | None = None,
     multiorder_nside: int | None = None,
     mask: Any = None,
     time: Any = None,
@@ -63,7 +64,7 @@ def write_report(
     """
     check_outputs(output, json_path, overwrite=overwrite, inputs=[data, result, mask])
     asked = {"nest": nest, "field": field, "hdu": hdu, "select": select, "multiorder_nside": multiorder_nside}
-    truth, opened = open_both(data, result, asked | {"mask": mask}, device)
+    truth, opened = open_both(data, result, asked | {"axis": axis, "mask": mask}, device)
     pair = pair_up(truth, opened.held, fill_gaps=fill_gaps)
     info, held = pair.truth.info, opened.held.info
     step = _shown_step(info, time)

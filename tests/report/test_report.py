@@ -87,6 +87,14 @@ def test_levels_are_matched_by_value(figures_of):
     assert profile["values"] == [300, 500, 850] and profile["bias"] == pytest.approx([0.3, 0.5, 0.85])
 
 
+def test_a_model_is_compared_with_a_column_between_its_own(sky, figures_of):
+    hp.write_map("in.fits", [sky, 2 * sky + 1, 3 * sky], column_names=list("ABC"))
+    field = fit_field("in.fits", field=["A", "C"], axis={"depth": [1, 3]}, device="cpu")
+    report = figures_of("in.fits", field, field=list("ABC"), axis={"depth": [1, 2, 3]})
+    assert [each["bias"] for each in report["fields"].values()] == pytest.approx([0, -1, 0], abs=1e-3)
+    assert not report["notes"]
+
+
 def test_a_ruined_faint_region_is_named_and_the_spectrum_not_praised(sky, tmp_path, capsys):
     truth = sky.astype(float).reshape(192, -1)
     truth[100] *= 1e-200
