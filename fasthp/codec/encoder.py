@@ -151,10 +151,11 @@ def _halvings(cells: Cells, steps: Array, largest: float) -> Cells:
 
 
 def _thinning(piece: Piece, aim: Aim, earlier: Earlier) -> int:
-    """Linked planes have much more to learn, and for a size, most time goes on the trellis."""
-    if earlier.traces:
-        return 1
-    return 0 if aim.bound is None else bisect_left(_THINNED_FROM, np.count_nonzero(piece.valid))
+    """For a size, most time goes on the trellis. Linked planes have more to learn, so small ones are not thinned."""
+    pixels, linked = np.count_nonzero(piece.valid), bool(earlier.traces)
+    if aim.bound is None or (linked and pixels <= _THINNED_FROM[2]):
+        return int(linked)
+    return bisect_left(_THINNED_FROM, pixels)
 
 
 def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tuning], Trial]:

@@ -12,7 +12,7 @@ from fasthp.codec import placement as layout
 from fasthp.codec.reader import describe, is_compressed, open_compressed
 from fasthp.codec.sizing import StepSearch
 from fasthp.io.inputs import open_map
-from fasthp.io.source import read_whole
+from fasthp.io.source import read_whole, tile_pixels
 from fasthp.sphere.grids import Healpix
 
 
@@ -139,6 +139,14 @@ def test_pixels_that_touch_in_a_plane_touch_on_the_sky(nside):
     ).all()
 
 
+def test_a_partial_sky_lies_where_healpy_has_it_in_its_face():
+    tiles = np.array([70, 71, 76, 77])
+    x, y, _ = hp.pix2xyf(1024, tile_pixels(tiles), nest=True)
+    shape, places, *_ = layout.place_on_grid(Healpix(1024), tiles)
+    assert shape == (1, np.ptp(y) + 1, np.ptp(x) + 1)
+    assert np.array_equal(places, (y - y.min()) * shape[2] + x - x.min())
+
+
 def test_a_series_keeps_its_coordinates_and_a_run_of_steps_decodes_alone(tmp_path, monkeypatch):
     monkeypatch.setattr("fasthp.codec.links.MAX_RUN_STEPS", 2)
     random = np.random.default_rng(0)
@@ -190,6 +198,14 @@ def test_dry_regions_stay_dry(tmp_path):
     rain = np.maximum(smooth(np.random.default_rng(0), (90, 120)) - 1, 0) ** 2
     decoded = round_trip(on_grid(rain), tmp_path, max_error=0.02)[1].t.values
     assert (decoded[rain == 0] == 0).all() and abs(decoded.sum() / rain.sum() - 1) < 0.01
+
+
+def test_exact_zeros_among_coarsely_stored_drizzle_cost_no_mask(tmp_path):
+    random = np.random.default_rng(0)
+    rain = np.exp(2 * smooth(random, (90, 120))) * 0.01 * random.exponential(size=(90, 120)) // 0.002 * 0.002
+    result, decoded = round_trip(on_grid(rain), tmp_path, max_error=0.1, effort=1)
+    assert_within(decoded.t.values, rain, 0.1)
+    assert (decoded.t.values[rain == 0] == 0).all() and 8 * (result.size - result.metadata_size) < rain.size
 
 
 def test_more_effort_gives_no_larger_a_file(tmp_path):

@@ -24,6 +24,9 @@ DIGESTS = {
     "partial_v1.fhz": "21e2c469be26782a",
     "local_v2.fhz": "c7eb5421fb4254a9",
     "relative_v2.fhz": "02adcd01aaecb44f",
+    "linked_v2.fhz": "d01899bf09695e9a",
+    "linked_rate_v2.fhz": "8f92f62dc305fb66",
+    "thinned_v2.fhz": "402e7f3b106d5298",
 }
 
 
@@ -43,6 +46,15 @@ def series():
     }
     coords = {"time": [0, 6], "lat": np.linspace(-90, 90, 70), "lon": np.arange(45) * 8}
     return xr.Dataset({name: (list(coords), values) for name, values in fields.items()}, coords)
+
+
+def linked():
+    """Two related fields at two steps and two levels, with gaps that grow."""
+    step, level, row, column = np.indices((2, 2, 70, 24))
+    wave = np.sin(row / 6 + step / 3) * np.cos(column / 5 - level / 4) + 0.1 * np.sin(row * column**2)
+    wave[np.hypot(row - 30, column - 10) < 6 + level] = np.nan
+    coords = {"time": [0, 6], "level": [850, 500], "lat": np.linspace(-90, 90, 70), "lon": np.arange(24) * 15}
+    return xr.Dataset({"a": (list(coords), wave), "b": (list(coords), wave * (1 + row / 70))}, coords)
 
 
 def sky(nside):
@@ -77,6 +89,9 @@ def test_a_stored_file_gives_the_same_bits_and_its_map(name):
         "partial_v1.fhz": ([np.sin(patch() / 70).astype("f4")], 0.02),
         "local_v2.fhz": ([np.maximum(sky(16), 0) ** 2], 0.003),
         "relative_v2.fhz": ([series().wave[0], np.float32(series()["count"][0])], 0),
+        "linked_v2.fhz": (linked().data_vars.values(), 0.02),
+        "linked_rate_v2.fhz": ([linked().a[:, 0]], 0.4),
+        "thinned_v2.fhz": ([sky(64)] * 3, 0.02),
     }[name]
     for result, values in zip(decoded(name), expected, strict=True):
         np.testing.assert_allclose(result, values, rtol=0.1 * name.startswith("relative"), atol=bound)

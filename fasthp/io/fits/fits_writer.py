@@ -63,9 +63,7 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
     for pixels, values in stored if along_rings else _in_output_order(info, stored):
         records = _records(row_type, [pixels.astype(np.int32), *values] if info.partial else values)
         places = np.arange(rows, rows + len(pixels)) if info.partial else pixels
-        # A NESTED block falls into one run on each ring that it crosses.
-        bounds = [*np.flatnonzero(np.diff(places, prepend=-2) != 1).tolist(), len(places)]
-        for first, last in pairwise(bounds):
+        for first, last in pairwise(_run_bounds(places)):
             stream.seek(start + int(places[first]) * row_type.itemsize)
             stream.write(records[first:last].data)
         rows += len(pixels)
@@ -74,6 +72,13 @@ def _write_file(source: Source, stream: IO[bytes], progress: bool) -> None:
     stream.writelines(part for extension in source.extensions if extension.number > own for part in extension.read())
     stream.seek(header_start)
     stream.write(_header(source, storages, rows))  # a partial map's length is known only now
+
+
+def _run_bounds(places: np.ndarray) -> list[int]:
+    """Cut rising places into consecutive runs. A NESTED block has one on each ring that it crosses."""
+    if len(places) and places[-1] - places[0] == len(places) - 1:
+        return [0, len(places)]
+    return [*np.flatnonzero(np.diff(places, prepend=-2) != 1).tolist(), len(places)]
 
 
 def _in_output_order(info: MapInfo, parts: Iterable[Rows]) -> Iterator[Rows]:
