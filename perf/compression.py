@@ -180,7 +180,7 @@ def compare_stacks(name: str, source: Source, results: Results, effort: int) -> 
         )
         size, totals = result.size - result.metadata_size, {codec: sum(sizes) for codec, sizes in peers.items()}
         figures: dict[str, Any] = {"bytes": size, "share_of_peer": size / sum(map(min, *peers.values()))}
-        results.add(name, f"bound {share:.1%}", **totals, **figures, share_of_bound=used)
+        results.add(name, f"bound {share:.1%}", None, 0, **totals, **figures, share_of_bound=used)
 
 
 def plot(path: Path, output: Path) -> None:

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ def timed(name: str, work: Callable[[], object]) -> dict[str, float]:
     return {f"{name}_seconds": time.perf_counter() - wall, f"{name}_cpu_seconds": time.process_time() - cpu}
 
 
-def round_trip(data: object, **options: object) -> dict[str, float]:
+def round_trip(data: object, **options: Any) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         packed = Path(folder, "map.fhz")
         figures = timed("compress", lambda: fasthp.compress_map(data, packed, **options))

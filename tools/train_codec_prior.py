@@ -183,7 +183,7 @@ def train_linked(
             for level, plane in enumerate(np.where(gaps & (not gaps.all()), np.nan, stack / step)):
                 own = [traces.get((number, level - back)) for back in ((1, 1, 2, 3, 4) if levels > 1 else (1,))]
                 others = [traces[other, level] for other in reversed(range(number))]
-                earlier = Earlier((*own, *others), own[0] and own[0].memory, continued=True)
+                earlier = Earlier((*own, *others), own[0].memory if own[0] else None, continued=True)
                 traces[number, level] = teach(networks, counts, scheme, rate, plane[None], earlier)
     return np.stack([network.weights for network in networks]), counts
 

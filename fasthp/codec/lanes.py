@@ -194,8 +194,8 @@ def four_columns(_: Any, matrix: Any, index: Any, starts: Any) -> Any:
             address = builder.gep(first, [builder.extract_value(arguments[2], lane)])
             return builder.load(_as_vector(builder, address, ir.FloatType(), 4), align=4)
 
-        def joined(*parts: Any) -> Any:
-            return _shuffle(builder, *parts, range(2 * parts[0].type.count))
+        def joined(one: Any, other: Any) -> Any:
+            return _shuffle(builder, one, other, range(2 * one.type.count))
 
         def woven(one: Any, other: Any, half: int) -> Any:
             places = [side + four + half + at for four in range(0, LANES, 4) for at in (0, 1) for side in (0, LANES)]

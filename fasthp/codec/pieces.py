@@ -74,7 +74,7 @@ def survey(source: Source, progress: Progress) -> tuple[list[FieldSurvey], int]:
             if len(values):
                 known.low, known.high = min(known.low, float(values.min())), max(known.high, float(values.max()))
             if known.steady and source.info.steps > 1:
-                checksum = zlib.crc32(values, zlib.crc32(piece.valid))
+                checksum = zlib.crc32(values.data, zlib.crc32(piece.valid.data))
                 known.steady = known.checksums.setdefault(place % per_step, checksum) == checksum
             known.binary &= is_binary(values)
             if not (usual := without_outliers(values, values != 0) | (values == 0)).all():

@@ -44,7 +44,7 @@ class Memory(NamedTuple):
     tables: Array
     mean: Array  # of the planes, most of all the latest
     surprises: dict[int, Array]  # of each level, averaged likewise
-    count: int
+    length: int  # of the chain so far
 
 
 @dataclass
@@ -71,12 +71,16 @@ class Earlier(NamedTuple):
 
 ALONE = Earlier()
 _NO_JOINT = Joint(
-    np.zeros((0, LANES), np.float32),
-    new_regression(),
-    *np.zeros((2, 0), np.int64),
-    *np.zeros((4, 0, 0), np.float32),
-    np.zeros(0, np.float32),
-    np.zeros(0),
+    lanes=np.zeros((0, LANES), np.float32),
+    regression=new_regression(),
+    taps=np.zeros(0, np.int64),
+    around=np.zeros(0, np.int64),
+    weights=np.zeros((0, 0), np.float32),
+    by_site=np.zeros((0, 0), np.float32),
+    moments=np.zeros((0, 0), np.float32),
+    inputs=np.zeros((0, 0), np.float32),
+    solution=np.zeros(0, np.float32),
+    linear=np.zeros(0),
 )
 
 
@@ -138,10 +142,10 @@ class Learner:
             return Memory(self._learnt(), tables, planes, self._surprises, 1)
 
         def blended(before: Array, newest: Array, share: float) -> Array:
-            return before + max(share, 1 / (old.count + 1)) * (newest - before)
+            return before + max(share, 1 / (old.length + 1)) * (newest - before)
 
         surprises = {n: blended(old.surprises[n], new, _NEWEST_IN_SURPRISES) for n, new in self._surprises.items()}
-        return Memory(self._learnt(), tables, blended(old.mean, planes, _NEWEST_IN_MEAN), surprises, old.count + 1)
+        return Memory(self._learnt(), tables, blended(old.mean, planes, _NEWEST_IN_MEAN), surprises, old.length + 1)
 
     def _learnt(self) -> list[Array]:
         return [array for pair in zip(self.predictors, self._regressions, strict=True) for array in _learnt(*pair)]

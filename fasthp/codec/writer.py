@@ -1,6 +1,6 @@
 """Compressing a map into a .fhz file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_DOWN, Context
 from functools import partial
@@ -101,13 +101,17 @@ def _aim(request: Request, steps: int, column: Column, stated: Meaning, known: F
 
 
 def _write(
-    stream: IO[bytes], header: Header, extensions: list[tuple[Extension, Iterable[bytes]]], pieces: Iterable[Blobs]
+    stream: IO[bytes], header: Header, extensions: Sequence[tuple[Extension, Iterable[bytes]]], pieces: Iterable[Blobs]
 ) -> int:
     """Return the bytes that the extensions take."""
     writer = Writer(stream)
     for blob in chain.from_iterable(pieces):
         writer.add(blob)
-    start, counts = stream.tell(), [len([writer.add(blob) for blob in blobs]) for _, blobs in extensions]
+    start, counts = stream.tell(), [0] * len(extensions)
+    for number, (_, blobs) in enumerate(extensions):
+        for blob in blobs:
+            writer.add(blob)
+            counts[number] += 1
     kept, (metadata, index) = stream.tell() - start, header.sections()
     writer.finish(metadata, index | extension_records([extension for extension, _ in extensions], counts))
     return kept
