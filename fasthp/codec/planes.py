@@ -26,7 +26,7 @@ from fasthp.codec.transforms import COARSE, analyse, blur, coverage, interpolate
 _PIXEL_PHASES, _WAVELET_PHASES = ((1, 1), (0, 1), (1, 0)), ((0, 1), (1, 0), (1, 1))
 # For each thinning, the strides of the network and of the regressions, from the finest level.
 # They are odd, as the sites of every other batch lie alike among the coarser ones.
-THINNINGS: tuple[list[tuple[int, int]], ...] = [], [], [(3, 3)], [(5, 3), (3, 1)], [(15, 7), (5, 3)]
+THINNINGS: tuple[list[tuple[int, int]], ...] = [], [], [(3, 3)], [(5, 3), (3, 1)], [(11, 5), (5, 3)]
 
 
 class Scheme(NamedTuple):

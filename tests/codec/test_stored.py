@@ -26,7 +26,7 @@ DIGESTS = {
     "relative_v2.fhz": "02adcd01aaecb44f",
     "linked_v2.fhz": "d01899bf09695e9a",
     "linked_rate_v2.fhz": "8f92f62dc305fb66",
-    "thinned_v2.fhz": "402e7f3b106d5298",
+    "thinned_v2.fhz": "6cf387a64f721ce5",
 }
 
 
