@@ -82,7 +82,9 @@ def test_a_whole_visit(app, folder, sky, monkeypatch):
         assert lat > 20 and value == pytest.approx(field.sample(lon=lon, lat=lat), abs=0.3)
         pixel = hp.ang2pix(32, lon, lat, nest=True, lonlat=True)
         assert reading(page, "Original")[2] == pytest.approx(sky[pixel], abs=0.6)
-        assert len(np.unique(colours(page, "Original"), axis=0)) < 10 < len(np.unique(colours(page, "Result"), axis=0))
+        page.get_by_role("button", name="Fit colours").press("Enter")
+        pixels, shades = (len(np.unique(colours(page, layer), axis=0)) for layer in ("Original", "Result"))
+        assert pixels < 12 and shades > 30
         type_on_the_map(page, "0")
         assert np.isnan(reading(page, "Result")[2])
         page.get_by_role("button", name="Fill gaps").press("Enter")
@@ -93,7 +95,8 @@ def test_a_whole_visit(app, folder, sky, monkeypatch):
         assert (colours(page, "Original") != plain).mean() > 0.5
         press(page, "Flat")
 
-        page.get_by_label("Passes").fill("2")
+        with page.expect_response(lambda sent: "remember" in sent.url and '"epochs":"2"' in sent.request.post_data):
+            page.get_by_label("Passes").fill("2")
         press(page, "Sweep sizes")
         app.until(lambda state: [run["status"] for run in state["runs"]] == ["finished"] * 3)
         shows(page, "#comparison", "compressor")
