@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fasthp.errors import require_choice
+from fasthp.io.targets import bounding_window
 from fasthp.kernels.operands import Directions
 from fasthp.ops.geometry import Pixels, Points, directions
 from fasthp.sphere.chart import chart_of
@@ -62,6 +63,31 @@ def pixel_means(read: Reader, own: Grid, pixels: Pixels, batch_size: int) -> Mea
         mean = total / weight
         pieces.append(torch.stack([mean, torch.minimum(high - mean, mean - low).nan_to_num(0.0).clamp(min=0)]))
     return Means(*torch.cat(pieces, 2))
+
+
+def regional_means(read: Reader, own: LatLon | Curvilinear, pixels: Pixels, batch_size: int, columns: int) -> Means:
+    """As `pixel_means`, for a field that has no value outside its grid. Pixels far from that are not read."""
+    (west, east, south, north), (theta, phi) = np.radians(bounding_window(own)).tolist(), directions(pixels)
+    reach = min(_diameter(pixels.grid) + _diameter(own), math.pi / 2)
+    aside = ((phi - (west + east) / 2 + math.pi).remainder(2 * math.pi) - math.pi).abs() - (east - west) / 2
+    beside = theta.sin() * aside.clamp(0, math.pi / 2).sin() <= math.sin(reach)
+    near = (beside & ((theta - (math.pi - north - south) / 2).abs() <= (north - south) / 2 + reach)).nonzero()[:, 0]
+    means = Means(theta.new_full((columns, pixels.size), math.nan), theta.new_zeros((columns, pixels.size)))
+    if len(near):
+        some = pixels._replace(tiles=pixels.numbers()[near], tile_size=1)
+        means.values[:, near], means.room[:, near] = pixel_means(read, own, some, batch_size)
+    return means
+
+
+def _diameter(grid: Grid) -> float:
+    """Return at least how far any pixel reaches from its centre, in radians."""
+    if isinstance(grid, Curvilinear):
+        return 2 * grid.mesh.longest_step
+    if isinstance(grid, LatLon):
+        return float(np.diff(grid.row_edges).max()) + math.radians(grid.step)
+    if isinstance(grid, Reduced):
+        return float((np.diff(grid.row_edges) + 2 * math.pi * np.sin(grid.theta) / grid.counts).max())
+    return 2 * math.sqrt(grid.mean_area)
 
 
 def _means_of_children(read: Reader, own: Healpix, pixels: Pixels, batch_size: int) -> Tensor:

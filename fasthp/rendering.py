@@ -28,9 +28,10 @@ from fasthp.regridding import (
     integrals,
     is_coarser,
     pixel_means,
+    regional_means,
     solid_angles,
 )
-from fasthp.sphere.grids import TILE, Curvilinear, Grid, Scattered, same_pixels
+from fasthp.sphere.grids import TILE, Curvilinear, Grid, LatLon, Scattered, same_pixels
 
 _WHOLE_MAP = threading.RLock()  # so that of the threads that read a rendering, only one works out all of it
 REMEMBERED_STEPS = 8
@@ -113,7 +114,9 @@ class Rendering(Source):
             densities = [values[column].nan_to_num(0.0) / areas for column in self._totals]
             return torch.cat([values, torch.stack(densities)])
 
-        if self._means:
+        if self._means and not (fill_gaps or self._own.whole_sphere) and isinstance(self._own, LatLon | Curvilinear):
+            values, room = regional_means(read, self._own, pixels, field.batch_size, count + len(self._totals))
+        elif self._means:
             values, room = pixel_means(read, self._own, pixels, field.batch_size)
         else:
             values = read(pixels)

@@ -1,4 +1,4 @@
-"""The short cuts by which a HEALPix field is rendered, against healpy."""
+"""The short cuts by which a field is rendered, against healpy and against the long way."""
 
 import healpy as hp
 import numpy as np
@@ -7,7 +7,11 @@ import torch
 
 from fasthp import fit_field
 from fasthp.io.writers import write_map
-from fasthp.sphere.pixels import tiles_to_ring
+from fasthp.ops.geometry import Pixels, directions
+from fasthp.regridding import pixel_means, regional_means
+from fasthp.sphere.grids import Healpix, LatLon
+from fasthp.sphere.pixels import containing, tiles_to_ring
+from tests.native_grids import octahedral, rotated, stereographic
 
 
 @pytest.mark.parametrize("nside", [16, 64, 8192])
@@ -35,3 +39,16 @@ def test_a_coarser_map_holds_the_means_of_the_known_pixels(holed, nside, nest, t
     rendered = np.nan_to_num(field.render(nside, nest=nest), nan=hp.UNSEEN)
     for found in rendered, hp.read_map(tmp_path / "map.fits", field=None, nest=None):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("own", [rotated(9, 10, 4), stereographic(11), LatLon.cell_centred(9, 9, (-20, 15, -88, -50))])
+@pytest.mark.parametrize("target", [Healpix(1), Healpix(8), LatLon.cell_centred(20, 5), octahedral(6)], ids=str)
+def test_no_pixel_that_touches_a_region_is_left_out(own, target):
+    def read(points):
+        pixels = containing(own, *directions(points))
+        return pixels.double().where(pixels >= 0, np.nan)[None]
+
+    pixels = Pixels(target, torch.arange(target.size), 1)
+    expected = pixel_means(read, own, pixels, 1 << 17).values
+    np.testing.assert_allclose(regional_means(read, own, pixels, 1 << 17, 1).values, expected)
+    assert expected.isfinite().any()

@@ -20,6 +20,7 @@ SETTLED = 0.02  # cells: after a step this short, the next would be a thousandth
 SNAP = 2e-3  # cells: a point this near a node is at it, so that rounded coordinates get the node's own value
 REACH = 0.52  # cells from an outer node to the domain's edge: a little over half, so that edges which meet leave no gap
 FOLD_ROWS = 4  # more than any grid repeats at its fold
+VOXELS = 32  # in the radius of the sphere
 CPU_PIECE = 1 << 13  # points whose stencils stay in the cache
 PIECE = 1 << 19
 
@@ -49,7 +50,7 @@ class Chart:
         return vectors, torch.cross(down, across, 0).square().sum(0).sqrt()
 
     def locate(self, vectors: Tensor) -> Located:
-        """Return where unit `vectors` [3, n] lie. One far from the domain gets the indices of its nearest node."""
+        """Return where unit `vectors` [3, n] lie. One far from the domain gets the indices of about its nearest node."""
         on_host, last = vectors.detach().T.contiguous().cpu().numpy(), self._last
         if last is not None and not vectors.requires_grad and np.array_equal(last[0], on_host):
             return last[1]
@@ -95,12 +96,21 @@ class Chart:
 
     def _nearest(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each point's nearest node, and the places of the points that are within a cell or so of theirs."""
-        (tree, pixels), (rim_tree, rim), workers = *self._trees, torch.get_num_threads()
-        vectors = np.nan_to_num(vectors)
+        (tree, pixels), workers, vectors = self._trees[0], torch.get_num_threads(), np.nan_to_num(vectors)
         distances, found = tree.query(vectors, distance_upper_bound=1.5 * self._mesh.longest_step, workers=workers)
         nearest, far = pixels.take(found, mode="clip"), np.isinf(distances)
-        nearest[far] = rim[rim_tree.query(vectors[far], workers=workers)[1]]
+        nearest[far] = self._nearest_on_rim(vectors[far], workers)
         return nearest, np.flatnonzero(~far)
+
+    def _nearest_on_rim(self, vectors: np.ndarray, workers: int) -> np.ndarray:
+        """From afar a search is slow, as all nodes are about as near. There, the points in one voxel share one."""
+        (tree, rim), shape = self._trees[1], (2 * VOXELS + 1,) * 3
+        keys = np.ravel_multi_index(np.rint((vectors.T + 1) * VOXELS).astype(np.int64), shape, mode="clip")
+        voxels, own = np.unique(keys, return_inverse=True)
+        distances, found = tree.query(np.transpose(np.unravel_index(voxels, shape)) / VOXELS - 1, workers=workers)
+        found, close = found[own], distances[own] < 2 / VOXELS
+        found[close] = tree.query(vectors[close], workers=workers)[1]
+        return rim[found]
 
     def _newton(self, vectors: Tensor, starts: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """Return the indices, and which of them have not settled."""
