@@ -72,7 +72,8 @@ class Guidance:
         self._device, self._seed = method.device, method.settings.seed
         self._means = pixels_are_means(method.grid, method.settings)
         grid = source.info.grid
-        self._spacing = spacing(grid) * math.sqrt(CELLS_A_POINT) if isinstance(grid, Scattered) else self.level.spacing
+        self.spacing = spacing(grid) * math.sqrt(CELLS_A_POINT) if isinstance(grid, Scattered) else self.level.spacing
+        self.upsamples = self.detail is not None and guides.spacing < FINER * self.level.spacing
         self._relations: dict[int, Relation | None] = {}
         self._read: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         self.verdicts: dict[tuple[int, str], list[Verdict]] = defaultdict(list)  # by output and task
@@ -101,7 +102,7 @@ class Guidance:
         if step not in self._read:
             self._read.clear()
             fine, known = self.guides.on(self.detail or self.level, step, self._device, tick)
-            own = fine = with_details(self.detail or self.level, fine, self._spacing)
+            own = fine = with_details(self.detail or self.level, fine, self.spacing)
             if self.detail:
                 own = torch.stack([self.coarsened(row) for row in fine])
                 known = self.coarsened(known.float()) > 0.99
@@ -186,7 +187,7 @@ class GuidedExact(_Guided, ExactMethod):
     def smooth(self, fit: MapFit[Interpolant], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         table, guidance = fit.model.grids["grid"].table, self.guidance
         # The margin of a regional grid matters only to a finer one.
-        if min(fit.survey.counts) == self.grid.size and not self.architecture.detail:
+        if min(fit.survey.counts) == self.grid.size and not guidance.upsamples:
             return super().smooth(fit, data, priors, monitor)
         knowns, trends = self._known(fit, data, monitor), {}
         for output, (values, known) in enumerate(zip(table.T.contiguous(), knowns, strict=True)):
@@ -207,7 +208,7 @@ class GuidedExact(_Guided, ExactMethod):
 
     def upsample(self, fit: MapFit[Interpolant], data: NormalisedFeed, priors: ChosenPriors, monitor: Monitor) -> None:
         fine, guidance = self.architecture.detail, self.guidance
-        if fine is None or guidance.guides.spacing > FINER * self.architecture.level.spacing:
+        if fine is None or not guidance.upsamples:
             return super().upsample(fit, data, priors, monitor)
         columns, trends = fit.model.cell_values(), {}
         for output, (values, known) in enumerate(zip(columns, self._known(fit, data, monitor), strict=True)):
@@ -260,12 +261,16 @@ class GuidedPoints(_Guided, PointsMethod):
             guides = torch.stack([at_points(level, row) for row in guidance.on_grids(fit.step, tick)[1]])
             hidden = used & hidden_samples(len(used), self.device)
             given = used & ~hidden
-            trial = at_points(level, own.of_points(select(points, given), targets[given], guides[:, given]))
+
+            def trend_of(chosen: Tensor) -> Tensor:
+                return own.of_points(select(points, chosen), targets[chosen], guides[:, chosen], guidance.spacing)
+
+            trial = at_points(level, trend_of(given))
             unguided, rest = (at_points(plain, smoothest(values, given)) for values in (targets, targets - trial))
             verdict = judge(targets[hidden], unguided[hidden], (rest + trial)[hidden])
             guidance.verdicts[output, "between the points"].append(verdict)
             if verdict.trust:
-                trend = verdict.trust * own.of_points(select(points, used), targets[used], guides[:, used])
+                trend = verdict.trust * trend_of(used)
                 rest = smoothest(targets - at_points(level, trend), used)
                 return trend.add_(_resampled(plain, rest, level)).clamp_(*fit.bounds[output])
         cells = _resampled(plain, smoothest(targets, used), level)

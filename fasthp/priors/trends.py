@@ -1,7 +1,8 @@
 """The trend of a field: the detail that its guides tell of. Any method can then fit what the trend leaves.
 
-It is the sum, over a relation's features, of a coefficient times the feature less its local mean. Both are known at the
-samples, and smooth between them. A trend is believed only as far as it helps to predict samples that are hidden from it.
+It is the sum, over a relation's features, of a coefficient times the feature. Where a coefficient differs from its
+usual value, that difference counts only the feature less its local mean. Coefficients and means are known at the
+samples, and smooth between them. A trend is believed only as far as it helps to predict hidden samples.
 """
 
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import FEW_DEEP, FEWEST_TRIALS, RIM, fill_gaps
 from fasthp.priors.relation import NEIGHBOURS, Relation, Samples, certainty
 from fasthp.priors.smoothness import Prior, Smoother, Tick
-from fasthp.sphere.levels import Levels, pyramid_above
+from fasthp.sphere.levels import Levels, one_level_of, pyramid_above
 from fasthp.sphere.pixels import unit_vectors
 
 HIDDEN_SHARE = 0.25  # of the samples, which the relation is never trained to predict
@@ -27,6 +28,7 @@ MOST_JUDGED = 100_000  # samples; a larger map is learnt from and judged on patc
 PATCH_SIDE = 48  # in cells
 DAMPING = 1.0  # in samples: keeps a cell that few of them reach near the coarser levels
 TRUSTS = 11  # that are tried, from 0 to 1
+TIE = 0.01  # the largest of those that do about as well wins: hiding samples makes a trend worse than it will be
 
 
 class Verdict(NamedTuple):
@@ -38,8 +40,9 @@ def judge(truth: Tensor, unguided: Tensor, guided: Tensor) -> Verdict:
     """All are [n], at hidden samples."""
     misses, changes = (unguided - truth).double(), (guided - unguided).double()
     trusts = torch.linspace(0, 1, TRUSTS, dtype=torch.float64, device=truth.device)
-    best = trusts[torch.stack([(misses + trust * changes).abs().sum() for trust in trusts]).argmin()[None]]
-    trust = best[0] * certainty(misses, misses + best * changes)
+    totals = torch.stack([(misses + trust * changes).abs().sum() for trust in trusts])
+    best = trusts.where(totals <= (1 + TIE) * totals.min(), 0.0).max()
+    trust = best * certainty(misses, misses + best * changes)
     errors = (misses + trust * changes).abs().sum() / misses.abs().sum()
     return Verdict(*torch.stack([trust, errors.nan_to_num(1.0)]).tolist())
 
@@ -63,19 +66,20 @@ class Trends:
         self._pyramid, self._size = pyramid_of(level, guides.device), backend_for(guides.device).batch_size // 4
         self._smoother = Smoother(level.rings[0], guides.device, tick)
 
-    def of_points(self, points: Directions, values: Tensor, guides: Tensor) -> Tensor:
-        """Return the trend [cells] of finite `values` [n] at any places."""
-        return self._between(points, self._coefficients(points, values, guides, np.arange(len(values))))
+    def of_points(self, points: Directions, values: Tensor, guides: Tensor, spacing: float) -> Tensor:
+        """Return the trend [cells] of finite `values` [n] at any places, which have about this `spacing`."""
+        found = self._coefficients(points, values, guides, np.arange(len(values)))
+        return self._between(points, found, one_level_of(self._level, max(spacing / self._level.spacing / 2, 1)))
 
     def in_gaps(self, values: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
         """Return a trend [cells] of the `known` cells, which is at its best in and around those that are `wanted`."""
         near = self._widened(wanted, REACH)
         cells = (self._widened(near, REACH) & known).nonzero()[:, 0]
-        if len(cells) < NEIGHBOURS:
+        if len(cells) < NEIGHBOURS or not wanted.any():
             return torch.zeros_like(values)
         points, chosen = self._pyramid.centres(0, cells), near[cells].nonzero()[:, 0]
         found = self._coefficients(points, values[cells], self._guides[:, cells], chosen.cpu().numpy())
-        return self._between(select(points, chosen), found)
+        return self._between(select(points, chosen), found, self._level)
 
     def on_finer(self, values: Tensor, known: Tensor, fine: Levels, guides: Tensor) -> Tensor:
         """Return the trend of the `known` cells on a finer level, which has these `guides`."""
@@ -86,13 +90,13 @@ class Trends:
         for feature, pair in enumerate(found.unbind(1)):
             table = _local_means(self._level, points, pair).at_cells(self._level.rings[0])
             table[:, cells] = pair
-            spline = Spline(self._level, table.T)
+            spline, usual = Spline(self._level, table.T), _usual(pair[0])
             for out, part, run in zip(
                 trend.split(self._size), guides.T.split(self._size), spline.cells(rings, self._size), strict=True
             ):
                 self._tick()
                 coefficient, mean = spline.at(run)[:, : len(out)]
-                out.addcmul_(coefficient, self._relation.features(part)[:, feature] - mean)
+                out.addcmul_(coefficient, self._relation.features(part)[:, feature] - mean).addcmul_(usual, mean)
         return trend
 
     def trial(self, values: Tensor, known: Tensor, chosen: dict[str, Prior], *, holes: bool) -> Verdict:
@@ -126,8 +130,9 @@ class Trends:
     def _coefficients(self, points: Directions, values: Tensor, guides: Tensor, chosen: np.ndarray) -> Tensor:
         return self._relation.coefficients(Samples(points, values, guides), chosen, self._tick, self._scale)
 
-    def _between(self, points: Directions, found: Tensor) -> Tensor:
-        smooth = _local_means(self._level, points, found.flatten(0, 1))
+    def _between(self, points: Directions, found: Tensor, resolved: Levels) -> Tensor:
+        """The coefficients and the means are smoother than the `resolved` level."""
+        smooth, usual = _local_means(resolved, points, found.flatten(0, 1)), _usual(found[0])[:, None]
         runs = zip(
             smooth.pyramid.cells(self._level.rings[0], self._size), self._guides.T.split(self._size), strict=True
         )
@@ -135,8 +140,14 @@ class Trends:
         for run, guides in runs:
             self._tick()
             coefficients, means = smooth.at(run)[:, : len(guides)].unflatten(0, (2, -1))
-            pieces.append((coefficients * (self._relation.features(guides).T - means)).sum(0))
+            pieces.append((coefficients * (self._relation.features(guides).T - means) + usual * means).sum(0))
         return torch.cat(pieces)
+
+
+def _usual(coefficients: Tensor) -> Tensor:
+    """Return the median along the last axis, or nearly 0 where the coefficients vary by as much."""
+    median = coefficients.median(-1).values
+    return (median / (1 + 4 * coefficients.var(-1, correction=0) / median.square())).nan_to_num(0.0)
 
 
 def _local_means(level: Levels, points: Directions, values: Tensor) -> DirectGrid:
