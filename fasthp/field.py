@@ -435,7 +435,7 @@ def _directions(
 ) -> tuple[Tensor, Tensor]:
     if lon is not None and lat is not None and theta is None and phi is None:
         lon, lat = as_angles(lon, lat, device)
-        return torch.deg2rad(90 - lat), torch.deg2rad(lon)
+        return (90 - lat).deg2rad_(), torch.deg2rad(lon)
     if theta is not None and phi is not None and lon is None and lat is None:
         return as_angles(theta, phi, device)
     raise InputError("give either lon and lat, in degrees, or theta and phi, in radians")

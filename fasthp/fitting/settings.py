@@ -15,6 +15,7 @@ from fasthp.models import PRECISIONS
 from fasthp.sphere.grids import (
     MAX_NSIDE,
     MAX_SIDE,
+    TILE_SIDE,
     TURN,
     Curvilinear,
     Grid,
@@ -67,7 +68,6 @@ REGIONAL_DEGREES = 90  # scattered points within so many, each way, get a grid o
 CELLS_A_POINT, FEWEST_POINT_CELLS, MOST_POINT_CELLS = 12, 1 << 14, 1 << 22
 POINTS_ROWS = 361  # of the grid on which a network that was fitted to points is rendered
 COORDINATES_SHARE = 0.05
-TILE_SIDE = 16
 APART = 4  # tiles between two bands of latitude that get a box each
 BOX_NSIDE = 2048  # whose rings bound a regional latitude-longitude map
 

@@ -114,8 +114,7 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} is not a model that this fasthp reads (format version {version}): upgrade fasthp")
     try:
-        shape = _architecture(record["model"], record["architecture"])
-        if "motion" in record and 4 * shape.parameters * len(record["times"]) > LARGE_SERIES:
+        if "motion" in record and _series_bytes(record) > LARGE_SERIES:
             stacked = [name for name in tensors if not name.startswith(_UNSTACKED)]
             tensors |= Shelf(path).stacks(tensors, stacked)
         if (version > 2 or "checksum" in record) and record.get("checksum") != checksum(tensors, record):
@@ -123,6 +122,12 @@ def read_model(path: str | Path, device: torch.device) -> Contents:
         return parse(tensors, record, device)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is a damaged model: {error}") from None
+
+
+def _series_bytes(record: dict[str, Any]) -> int:
+    """Of all its steps in memory."""
+    levels = with_chart(record["architecture"], MapInfo.from_json(record["map"]).grid)
+    return 4 * _architecture(record["model"], levels).parameters * len(record["times"])
 
 
 def serialise(contents: Contents) -> tuple[Stored, dict[str, Any]]:
