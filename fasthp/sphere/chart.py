@@ -50,7 +50,7 @@ class Chart:
         return vectors, torch.cross(down, across, 0).square().sum(0).sqrt()
 
     def locate(self, vectors: Tensor) -> Located:
-        """Return where unit `vectors` [3, n] lie. One far from the domain gets the indices of about its nearest node."""
+        """Return where unit `vectors` [3, n] lie. One far from the domain gets the indices of a node on its rim."""
         on_host, last = vectors.detach().T.contiguous().cpu().numpy(), self._last
         if last is not None and not vectors.requires_grad and np.array_equal(last[0], on_host):
             return last[1]
