@@ -1,4 +1,4 @@
-"""Draw the manual's pictures of noise and gaps, from simulated fields and the results of `perf.accuracy uncertainty`."""
+"""Draw the pictures of noise and gaps, from simulated fields and the results of `perf.accuracy uncertainty`."""
 
 import argparse
 import json

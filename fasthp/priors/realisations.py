@@ -24,6 +24,7 @@ ALL_HEEDED = 1 << 20  # known cells; of more, only those near a gap, some patche
 RIM, PATCHES, SPARSE = 8, 400, 1 / 128  # in steps between neighbours; a count; a share
 AMPLITUDES = 1 << 14  # places at which the local amplitude is measured, at most
 OCTAVES = (0, 2, 4)  # above the cells' spacing, at which it is measured
+FEWEST_SPARSE, MOST_RAISED = 500, 2.0  # the sites that such a scale needs; a factor on the amplitude among the cells
 LEAST_COVER = 0.3  # of the sphere, for its harmonics to tell the spectrum
 SKEWED, WILD = 0.5, 30.0  # the skewness of a field to take the logarithm of; the kurtosis of one with sources
 OVERSHOOT = 2.0  # of the largest value, in a field with sources
@@ -162,10 +163,12 @@ class Gaps:
             draw = variable.undo(mean + sizes * scatter, targets)
         if errors:
             mean, variances = krige(covariance, data, targets, None, tick)
-            estimate = variable.apply(smooth, targets)
-            quads = targets.quads(max(order_of(self.spacing) - BLOCK_ORDERS, 0))
-            widths = sizes * _with_misses(variances, (estimate - mean[..., 0]) / sizes, quads)
-            deviations = _taken_back(variable, estimate, widths, targets)
+            if variable.back is _same:
+                misses = (variable.apply(smooth, targets) - mean[..., 0]) / sizes
+                quads = targets.quads(max(order_of(self.spacing) - BLOCK_ORDERS, 0))
+                deviations = (sizes * _with_misses(variances, misses, quads)).T * variable.scale
+            else:
+                deviations = _taken_back(variable, smooth, mean[..., 0], sizes * variances.sqrt(), targets)
         return Spread(gaps, draw, deviations, float(values.std()))
 
     def _local_sizes(self, covariance: Covariance, data: Data) -> Tensor:
@@ -174,19 +177,24 @@ class Gaps:
         Mountains make a map rough from cell to cell, and say little of how it differs across a wide gap.
         """
         targets, finest = self.gaps.sites, order_of(self.spacing)
-        amplitudes = [estimate_amplitude(covariance, data, AMPLITUDES, self.tick)]
-        if amplitudes[0] is None:
+        if (finest_amplitude := estimate_amplitude(covariance, data, AMPLITUDES, self.tick)) is None:
             return data.noise.new_ones(())
+        amplitudes: list[Amplitude | None] = [finest_amplitude]
         for octaves in OCTAVES[1:]:
             sparse = data.among(data.sites.ranks <= max(finest - octaves, 0))
-            amplitudes.append(estimate_amplitude(covariance, sparse, AMPLITUDES, self.tick))
+            enough = len(sparse.sites) >= FEWEST_SPARSE
+            amplitudes.append(
+                estimate_amplitude(covariance, sparse, AMPLITUDES, self.tick) if enough else amplitudes[-1]
+            )
         depths = Nearest(data.sites.vectors, np.arange(len(data.sites)), 1).distances(targets.vectors)
         depths, logs = np.log2(np.maximum(depths / self.spacing, 1)), np.zeros(len(targets))
         for amplitude, hat in zip(amplitudes, np.eye(len(OCTAVES)), strict=True):
             used = np.flatnonzero(shares := np.interp(depths, OCTAVES, hat))
             if amplitude is not None and len(used):
                 logs[used] += shares[used] * np.log(amplitude(targets.vectors[used]))
-        return torch.from_numpy(np.exp(logs)).to(data.noise)[:, None]
+        # Sparse data reach far, and would carry a bright region's amplitude into a faint one.
+        sizes = np.minimum(np.exp(logs), MOST_RAISED * finest_amplitude(targets.vectors))
+        return torch.from_numpy(sizes).to(data.noise)[:, None]
 
     def _corrected_sky(
         self, covariance: Covariance, spectrum: Spectrum, whole: Tensor, sizes: Tensor, random: np.random.Generator
@@ -308,12 +316,10 @@ def _with_misses(variances: Tensor, misses: Tensor, quads: np.ndarray) -> Tensor
     return torch.maximum((variances + torch.from_numpy(usual).to(variances)[:, None]).sqrt(), misses.abs() / OUTLYING)
 
 
-def _taken_back(variable: _Variable, estimate: Tensor, widths: Tensor, sites: Sites) -> Tensor:
-    """Return the root mean square of an error in the field's own unit."""
-    if variable.back is _same:
-        return widths.T * variable.scale
-    centre, (nodes, weights) = variable.undo(estimate, sites), np.polynomial.hermite_e.hermegauss(NODES)
-    squares = ((variable.undo(estimate + node * widths, sites) - centre).square() for node in nodes.tolist())
-    return sum(
-        (weight * square for weight, square in zip(weights / weights.sum(), squares, strict=True)), 0 * centre
-    ).sqrt()
+def _taken_back(variable: _Variable, estimate: Tensor, means: Tensor, widths: Tensor, sites: Sites) -> Tensor:
+    """Return the root mean square error of an `estimate`, in its unit, if the field is normal in the `variable`."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(NODES)
+    squares = torch.zeros_like(estimate)
+    for node, weight in zip(nodes.tolist(), (weights / weights.sum()).tolist(), strict=True):
+        squares += weight * (variable.undo(means + node * widths, sites) - estimate).square()
+    return squares.sqrt()

@@ -54,7 +54,7 @@ def test_a_positive_field_stays_positive_and_its_draw_follows_the_local_amplitud
     for values in np.exp(3 * heights + ripples), ripples * np.where(heights > 0, 10, 1):
         draw, errors = fit(np.where(kept, values, np.nan)).render(fill_gaps=True, realisation=0, errors=True)
         assert draw.min() > 0 or values.min() < 0
-        bright, faint = ~kept & (heights > 0.4), ~kept & (heights < -0.4)
+        bright, faint = ~kept & (heights > 0.75), ~kept & (heights < -0.75)
         assert all(rms(part[bright]) > 5 * rms(part[faint]) for part in (draw - values, errors))
         assert 0.4 < rms((draw - values)[faint] / errors[faint]) < 2.2  # for a Gaussian field, the square root of 2
 
@@ -107,7 +107,7 @@ def test_each_pixel_counts_by_its_inverse_variance(tmp_path):
     np.testing.assert_allclose(estimate[::5], SKY[::5], atol=1e-4)
     assert not errors[::5].any() and np.isnan(field.render()[4::5]).all()
     assert rms((estimate - SKY)[1::5]) < 4.5 and rms((estimate - SKY)[3::5]) < 0.3 * SKY.std()
-    assert 0.7 < rms(((estimate - SKY)[variances > 0] / errors[variances > 0])) < 1.2
+    assert 0.7 < rms((estimate - SKY)[variances > 0] / errors[variances > 0]) < 1.2
     (score,) = field.summary.fields.values()
     assert score.chi_square == pytest.approx(score.expected_chi_square, rel=0.2)
     assert 0.6 < rms((field.render(fill_gaps=True, realisation=0) - estimate)[1::5] / errors[1::5]) < 1.3

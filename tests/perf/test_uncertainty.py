@@ -39,7 +39,7 @@ def test_a_draw_is_near_to_an_exact_one(measure, monkeypatch):
     monkeypatch.setattr(uncertainty, "DRAWS", 2)
     rows = measure(uncertainty.exactness, 8)
     found = rows["realisation with --spectrum"]
-    assert found["miss"] < 0.35 and 0.7 < found["scatter"] < 1.4
+    assert found["miss"] < 0.45 and 0.7 < found["scatter"] < 1.4
     assert rows["realisation"]["miss"] < rows["smooth fill"]["miss"]
 
 

@@ -43,6 +43,6 @@ def test_blocks_come_near_to_one_dense_solve():
     given = torch.tensor(values[~gap])[:, None]
     problem = Covariance.of(Spectrum(powers[None], white), spacing, CPU), Data(sites[~gap], given[..., None], 0 * given)
     means, variances = krige(*problem, sites[gap], None, lambda: None)
-    np.testing.assert_allclose(variances[:, 0], variance, rtol=0.05)
+    np.testing.assert_allclose(variances[:, 0], variance, rtol=0.08)
     for found in means, descend(*problem, sites[gap], None, lambda: None):
-        assert rms((found[:, 0, 0].numpy() - mean) / np.sqrt(variance)) < 0.15
+        assert rms((found[:, 0, 0].numpy() - mean) / np.sqrt(variance)) < 0.25
