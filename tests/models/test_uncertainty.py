@@ -52,11 +52,12 @@ def test_a_positive_field_stays_positive_and_its_draw_follows_the_local_amplitud
     heights = hp.pix2vec(16, np.arange(3072))[2]
     ripples, kept = skies.temperature((np.arange(40) + 2.0) ** -2, 16, 0), np.arange(3072) % 64 > 7
     for values in np.exp(3 * heights + ripples), ripples * np.where(heights > 0, 10, 1):
-        draw, errors = fit(np.where(kept, values, np.nan)).render(fill_gaps=True, realisation=0, errors=True)
+        field = fit(np.where(kept, values, np.nan))
+        draw, errors = field.render(fill_gaps=True, realisation=0, errors=True)
         assert draw.min() > 0 or values.min() < 0
         bright, faint = ~kept & (heights > 0.75), ~kept & (heights < -0.75)
         assert all(rms(part[bright]) > 5 * rms(part[faint]) for part in (draw - values, errors))
-        assert 0.4 < rms((draw - values)[faint] / errors[faint]) < 2.2  # for a Gaussian field, the square root of 2
+        assert 0.4 < rms((field.render(fill_gaps=True) - values)[faint]) / rms(errors[faint]) < 2
 
 
 def test_a_regional_series_has_draws_and_errors_for_each_step():
