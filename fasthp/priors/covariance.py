@@ -65,6 +65,11 @@ def _white_table(spacing: float) -> np.ndarray:
     return np.exp(-_squared_chords(spacing) / (WHITE_WIDTH * spacing) ** 2)
 
 
+def _at(table: Tensor, knots: Tensor) -> Tensor:
+    """Each device has one of the two ways whose gradients are summed in a fixed order."""
+    return table[knots] if table.is_cuda else table.index_select(0, knots)
+
+
 class Covariance:
     """Matrices have the first component of every place, and then the second."""
 
@@ -94,7 +99,7 @@ class Covariance:
         place = place.log_().mul_(KNOTS_AN_E_FOLD)
         knot, share = place.int().flatten(), place.frac_().flatten()
         found = [
-            torch.addcmul(table.index_select(0, knot), table.diff().index_select(0, knot), share).view_as(place)
+            torch.addcmul(_at(table, knot), _at(table.diff(), knot), share).view_as(place)
             for table in self._tables
         ]
         if not self.spin:
