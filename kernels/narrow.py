@@ -43,6 +43,12 @@ def store_layer(
 
 
 @triton.jit
+def through(values: tl.tensor, weights: tl.tensor, BY_UNITS: tl.constexpr) -> tl.tensor:
+    """Return their product. Triton shares its rows among the warps, so transposed, each warp holds only some weights."""
+    return tl.trans(tl.dot(tl.trans(weights), tl.trans(values))) if BY_UNITS else tl.dot(values, weights)
+
+
+@triton.jit
 def narrow_kernel(
     weights: tl.tensor,
     features: tl.tensor,
@@ -59,6 +65,7 @@ def narrow_kernel(
     OUTPUTS: tl.constexpr,
     INPUT_LANES: tl.constexpr,
     LANES: tl.constexpr,
+    BY_UNITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the outputs to `out` or, given targets, their gradients and all the others."""
@@ -80,9 +87,9 @@ def narrow_kernel(
         sample = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
         x, upcoming = upcoming, load_inputs(features, sample + tl.num_programs(0) * BLOCK, n, INPUTS, INPUT_LANES)
         skipped, wanted = load_outputs(sums, sample, n, OUTPUTS), load_outputs(targets, sample, n, OUTPUTS)
-        h1 = relu(tl.dot(x, w1))
-        h2 = relu(tl.dot(h1, w2) + b2)
-        y = tl.dot(h2, w3) + b3 + skipped
+        h1 = relu(through(x, w1, BY_UNITS))
+        h2 = relu(through(h1, w2, BY_UNITS) + b2)
+        y = through(h2, w3, BY_UNITS) + b3 + skipped
         if targets is None:
             store_outputs(out, sample, n, y, OUTPUTS)
         else:
@@ -91,11 +98,11 @@ def narrow_kernel(
             db3 += dy
             d3 = saturate(dy)
             dw3 = tl.dot(tl.trans(h2), d3, dw3)
-            d2 = relu_gradient(tl.dot(d3, tl.trans(w3)), h2)
+            d2 = relu_gradient(through(d3, tl.trans(w3), BY_UNITS), h2)
             dw2, db2 = tl.dot(tl.trans(h1), d2, dw2), tl.dot(tl.trans(d2), ones, db2)
-            d1 = relu_gradient(tl.dot(d2, tl.trans(w2)), h1)
+            d1 = relu_gradient(through(d2, tl.trans(w2), BY_UNITS), h1)
             dw1 = tl.dot(tl.trans(d1), x, dw1)
-            store_samples(feature_gradients, sample, n, tl.dot(d1, tl.trans(w1)).to(tl.float16), INPUTS)
+            store_samples(feature_gradients, sample, n, through(d1, tl.trans(w1), BY_UNITS).to(tl.float16), INPUTS)
         start += tl.num_programs(0) * BLOCK
 
     if targets is not None:
@@ -128,6 +135,7 @@ def _run(
         OUTPUTS=network.outputs,
         INPUT_LANES=padded(network.inputs + 1),
         LANES=padded(network.width),
+        BY_UNITS=launch.by_units,
         **launch.options(),
     )
     return out, feature_gradients, partial_gradients

@@ -162,6 +162,42 @@ class TorchDecoder(TunedTorch):
         self.descent.step()
 
 
+class TinyCudaNN:
+    """tiny-cuda-nn's PyTorch module with a pyramid's levels, features, network and about its cells, on its batches.
+
+    In its favour, the grid has two dimensions and no collisions, and each pixel's coordinates are a table on the device.
+    """
+
+    def __init__(self, architecture: PyramidArchitecture, sampler: Sampler, *, jit: bool) -> None:
+        import tinycudann
+
+        nsides, grid = nsides_of(architecture), sampler.store.grid
+        encoding = {"otype": "DenseGrid", "n_levels": len(nsides), "n_features_per_level": architecture.features}
+        encoding |= {"base_resolution": 4, "per_level_scale": (math.sqrt(0.75) * nsides[-1]) ** (1 / (len(nsides) - 1))}
+        network = {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": "None"}
+        network |= {"n_neurons": architecture.width, "n_hidden_layers": architecture.depth}
+        self.model, self.sampler = tinycudann.NetworkWithInputEncoding(2, 1, encoding, network), sampler
+        self.model.jit_fusion = jit
+        theta, phi = healpy.pix2ang(math.isqrt(grid.size // 12), np.arange(grid.size), nest=True)
+        coordinates = np.stack([phi / (2 * math.pi), theta / math.pi], 1, dtype=np.float32, casting="same_kind")
+        self.coordinates = torch.from_numpy(coordinates).to(sampler.store.ids.device)
+        self.optimiser = torch.optim.Adam(self.model.parameters(), 1e-2, (0.9, 0.99), 1e-15, fused=True)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return self.model(self.coordinates[pixels])[:, 0].float()
+
+    def differentiate(self) -> None:
+        tiles, (targets,) = self.sampler.draw()
+        outputs = self.model(self.coordinates.view(-1, self.sampler.tile, 2)[tiles].flatten(0, 1))[:, 0]
+        self.optimiser.zero_grad()
+        # A mean's gradient would vanish in float16, and Adam does not mind the scale.
+        outputs.backward(((outputs.detach() - targets).nan_to_num_() / 4096).to(outputs.dtype))
+
+    def step(self) -> None:
+        self.differentiate()
+        self.optimiser.step()
+
+
 def _tables(architecture: PyramidArchitecture, nside: int) -> dict[str, np.ndarray]:
     data, cells, shares, offset = healpix_rings(nside), [], [], 0
     for grid in architecture.levels.rings:

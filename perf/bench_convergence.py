@@ -11,9 +11,9 @@ from fasthp import fit_field
 from fasthp.fitting.fit import fit_source
 from fasthp.fitting.observers import Event
 from fasthp.ops.geometry import Pixels
-from perf.baselines import PaperRecipe, TunedTorch
+from perf.baselines import PaperRecipe, TinyCudaNN, TunedTorch
 from perf.bench_model import LARGE_BATCH
-from perf.harness import clock
+from perf.harness import clock, measure
 from perf.workbench import Workbench
 
 SCORED_PIXELS = 1 << 17
@@ -66,6 +66,25 @@ def convergence(bench: Workbench) -> None:
     values = bench.feed.store.values.flatten()[: bench.npix]
     recipe = PaperRecipe(bench.model("paper").architecture, bench.nside, values, min(1 << 18, bench.npix))
     _train(Curve(bench, recipe), recipe.step).record("the paper's recipe")
+
+
+def tiny_cuda_nn(bench: Workbench) -> None:
+    """Its rate on the pyramid's batches, and its error against time on random pixels, from which it learns fastest."""
+    _fit(bench, "default")  # compiles the kernels
+    own = _fit(bench, "default")
+    own.record("fasthp, default")
+    for name, jit in {"tiny-cuda-nn": False, "tiny-cuda-nn with JIT": True}.items():
+        peer = TinyCudaNN(bench.architecture("pyramid"), bench.step("pyramid").sampler, jit=jit)
+        n = peer.sampler.batch_size
+        for case, work in {name: peer.step, f"{name}, no optimiser": peer.differentiate}.items():
+            bench.record("training", f"pyramid: {case}", measure(work, bench.device), n, batch=n)
+        peer = TinyCudaNN(bench.architecture("pyramid"), bench.step("paper").sampler, jit=jit)
+        peer.step()
+        curve = _train(Curve(bench, peer), peer.step)
+        curve.record(name)
+        seconds, lowest = min(curve.points, key=lambda point: point[1])
+        own_seconds = next((elapsed for elapsed, error in own.points if error <= lowest), None)
+        bench.record("same error", name, rmse=lowest, seconds=seconds, fasthp_seconds=own_seconds)
 
 
 def accuracy(bench: Workbench) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,10 +11,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import healpy
+import psutil
 import torch
 
 from fasthp import fit_field
-from fasthp.__main__ import COMMANDS
+from fasthp.__main__ import COMMANDS, main
 from fasthp.io.inputs import open_map
 from fasthp.io.source import read_whole
 from fasthp.io.table import Choices
@@ -21,6 +23,8 @@ from fasthp.io.zarr.conversion import convert
 from perf.harness import ROOT, measure, spread
 from perf.workbench import Workbench, zarr_store
 
+BATCH, FLAT = 300, 1.1  # maps, and how many times its memory a longer batch may take
+MICROKELVIN = {"K_CMB": 1e6, "uK": 1.0}
 TOY_NSIDE = 16  # such a run only checks the benchmark, and need not wait for compilers
 # A fresh process reads its own peak: a child's rusage would count the memory of the benchmark that forked it.
 MEASURED_COMMAND = """
@@ -73,40 +77,60 @@ def fits(bench: Workbench) -> None:
         bench.record("fit", case, timing, middle.samples, **figures)
 
 
-def commands(bench: Workbench) -> None:
-    """From the start of the process to its exit."""
-    for name in COMMANDS:
-        bench.record(
-            "command", f"{name} --help", spread([run_command(f"fasthp.{name}", "--help")[0] for _ in range(3)])
-        )
+def batch(bench: Workbench) -> None:
+    """One command fits many maps. It must need no more memory than one that fits a tenth of them."""
+    used = []
     with tempfile.TemporaryDirectory() as folder:
-        model, summary, device = Path(folder, "model.safetensors"), Path(folder, "fit.json"), f"--device={bench.device}"
-        fit = (
-            "fit",
-            bench.path,
-            f"--nside-grid={bench.nside // 2}",
-            "-o",
-            model,
-            "--json",
-            summary,
-            device,
-            "--overwrite",
-        )
-        caches = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR") if bench.nside > TOY_NSIDE else ()
-        cold = {name: str(Path(folder, name)) for name in caches}
-        cases = {
-            "fit, cold kernel cache": (fit, 1),
-            "fit": (fit, 3 if bench.on_gpu else 1),
-            "render": (("render", model, "-o", Path(folder, "map.fits"), device, "--overwrite"), 2),
-            "info": (("info", bench.path), 2),
-            "convert": (("convert", bench.path, Path(folder, "map.zarr"), "--field=0", "--overwrite"), 2),
-        }
-        for case, (arguments, repeats) in cases.items():
-            runs = [run_command(None, *arguments, environment=cold) for _ in range(repeats)]
-            figures = json.loads(runs[-1][1].splitlines()[-1])
-            if arguments is fit:
-                figures["rmse"] = next(iter(json.loads(summary.read_text())["fields"].values()))["rmse"]
-            bench.record("command", case, spread([seconds for seconds, _ in runs]), **figures)
+        maps = [shutil.copy(bench.path, f"{folder}/{index}.fits") for index in range(BATCH)]
+        flags = [f"--nside-grid={bench.nside // 2}", "--epochs=1", "--batch-size=512", f"--device={bench.device}"]
+        for count in BATCH // 10, BATCH:
+            main(["fit", *maps[:count], *flags, "-o", f"{folder}/first{count}/"])
+            on_gpu = torch.cuda.max_memory_reserved() if bench.on_gpu else 0
+            used.append({"host_gb": psutil.Process().memory_info().rss / 1e9, "gpu_gb": on_gpu / 1e9})
+            bench.record("batch", f"{count} maps", **used[-1])
+    if any(used[1][place] > FLAT * before for place, before in used[0].items()):
+        raise RuntimeError(f"memory grew from {used[0]} to {used[1]}")
+
+
+def _time_command(
+    bench: Workbench,
+    case: str,
+    repeats: int,
+    *arguments: object,
+    caches: dict[str, str] | None = None,
+    summary: Path | None = None,
+) -> None:
+    """From the start of the process to its exit."""
+    runs = [run_command(None, *arguments, environment=caches) for _ in range(repeats)]
+    figures = json.loads(runs[-1][1].splitlines()[-1])
+    if summary:
+        score = next(iter(json.loads(summary.read_text())["fields"].values()))
+        figures["rmse"] = score["rmse"]
+        if bench.path == bench.given_map and score["unit"] in MICROKELVIN:
+            figures["given_map_uk"] = score["rmse"] * MICROKELVIN[score["unit"]]
+    bench.record("command", case, spread([seconds for seconds, _ in runs]), **figures)
+
+
+def main_command(bench: Workbench) -> None:
+    """The fit, first with no compiled kernels, and then the rendering of its model."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, summary = Path(folder, "model.safetensors"), Path(folder, "fit.json")
+        flags = f"--device={bench.device}", "--overwrite"
+        fit = "fit", bench.path, f"--nside-grid={bench.nside // 2}", "-o", model, "--json", summary, *flags
+        names = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR") if bench.nside > TOY_NSIDE else ()
+        caches = {name: str(Path(folder, name)) for name in names}
+        for case, repeats in {"fit, cold kernel cache": 1, "fit": 3 if bench.on_gpu and names else 1}.items():
+            _time_command(bench, case, repeats, *fit, caches=caches, summary=summary)
+        _time_command(bench, "render", 2, "render", model, "-o", Path(folder, "map.fits"), *flags, caches=caches)
+
+
+def commands(bench: Workbench) -> None:
+    for name in COMMANDS:
+        seconds = [run_command(f"fasthp.{name}", "--help")[0] for _ in range(3 if bench.nside > TOY_NSIDE else 1)]
+        bench.record("command", f"{name} --help", spread(seconds))
+    _time_command(bench, "info", 2, "info", bench.path)
+    with tempfile.TemporaryDirectory() as folder:
+        _time_command(bench, "convert", 2, "convert", bench.path, Path(folder, "map.zarr"), "--field=0", "--overwrite")
 
 
 def run_command(module: str | None, *arguments: object, environment: dict[str, str] | None = None) -> tuple[float, str]:

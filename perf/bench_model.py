@@ -1,6 +1,5 @@
 """Benchmarks of a model's operations, each beside its baselines."""
 
-import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from fasthp import fit_field
 from fasthp.field import Field
 from fasthp.io.meaning import Meaning
-from fasthp.kernels.operands import Samples
+from fasthp.kernels.operands import Directions, Samples
 from fasthp.models.file import Contents
 from fasthp.models.grid_modules import HealpixGrid
 from fasthp.models.model import Keyframe, Predictor
@@ -44,10 +43,15 @@ def lookup(bench: Workbench) -> None:
         scatter = partial(model.backend.scatter, step.grid.gradients, model.pyramid.stencils, points)
         timing = measure_replayed(partial(scatter, *model.encode(points), step.grid.touched), bench.device)
         bench.record("lookup", f"backward, {name}", timing, n)
-    grid = HealpixGrid(bench.nside // 2).to(bench.device)
-    cotangent = torch.randn(n, grid.out_features, device=bench.device)
-    timing = measure(lambda: torch.autograd.grad(grid(*directions), grid.table, cotangent), bench.device)
-    bench.record("lookup", "HealpixGrid under autograd, both ways", timing, n)
+    for name, options in {"": {}, ", sparse": {"sparse": True}, ", smooth": {"smooth": True}}.items():
+        grid = HealpixGrid(bench.nside // 2, **options).to(bench.device)
+        cotangent = torch.randn(n, grid.out_features, device=bench.device)
+        timing = measure(partial(_both_ways, grid, directions, cotangent), bench.device)
+        bench.record("lookup", f"HealpixGrid under autograd, both ways{name}", timing, n)
+
+
+def _both_ways(grid: HealpixGrid, directions: Directions, cotangent: torch.Tensor) -> None:
+    torch.autograd.grad(grid(*directions), grid.table, cotangent)
 
 
 def _steps(bench: Workbench) -> Iterator[tuple[str, Any]]:
@@ -55,15 +59,23 @@ def _steps(bench: Workbench) -> Iterator[tuple[str, Any]]:
     for preset in PRESETS:
         yield preset, bench.step(preset)
     if bench.on_gpu and bench.npix > LARGE_BATCH:
-        yield "paper", bench.step("paper", batch_size=LARGE_BATCH)
+        yield "paper, large batch", bench.step("paper", batch_size=LARGE_BATCH)
+
+
+def _time_step(bench: Workbench, case: str, step: Any) -> None:
+    timing, n = measure(partial(step, 1.0), bench.device, warmups=3), step.sampler.batch_size
+    bench.record("training", f"{case}: fasthp", timing, n, batch=n)
 
 
 def training(bench: Workbench) -> None:
     """The whole step, optimiser included."""
-    ordered = ((f"{preset}, deterministic", bench.step(preset, deterministic=True)) for preset in PRESETS)
-    for case, step in itertools.chain(_steps(bench), ordered):
-        timing, n = measure(partial(step, 1.0), bench.device, warmups=3), step.sampler.batch_size
-        bench.record("training", f"{case}: fasthp", timing, n, batch=n)
+    for case, step in _steps(bench):
+        _time_step(bench, case, step)
+
+
+def deterministic(bench: Workbench) -> None:
+    for preset in PRESETS:
+        _time_step(bench, f"{preset}, deterministic", bench.step(preset, deterministic=True))
 
 
 def plain_torch(bench: Workbench) -> None:

@@ -42,7 +42,7 @@ def main() -> None:
     if arguments.profiled:
         return take_steps(bench)
     ncu = ["ncu", "--csv", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
-    ncu += ["--kernel-name=regex:^(lookup|scatter|narrow|forward|head|backward|touched)_kernel$"]
+    ncu += ["--kernel-name=regex:^(spline|.*_corners|lookup|scatter|narrow|forward|head|backward|touched)_kernel$"]
     ncu += [f"--metrics={','.join(METRICS)}", sys.executable, "-m", "perf.counters", *sys.argv[1:], "--profiled"]
     table = [line for line in subprocess.check_output(ncu, cwd=ROOT, text=True).splitlines() if line.startswith('"')]
     kernels: dict[str, dict[str, float]] = defaultdict(dict)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import profile, supported_activities
 
 from fasthp import fit_field
 from perf.workbench import Workbench, add_common_arguments, zarr_store
@@ -68,7 +68,7 @@ def main() -> None:
     for case in arguments.cases:
         changes: dict[str, Any] = CASES[case] | {"nside_grid": bench.nside // 2, "device": bench.device}
         fit_field(zarr_store(bench.path), **changes)  # compiles and loads the kernels
-        with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * bench.on_gpu]) as profiler:
+        with profile(activities=supported_activities()) as profiler:
             fit_field(zarr_store(bench.path), **changes)
         profiler.export_chrome_trace(str(arguments.traces / f"trace-{case}.json.gz"))
         report(bench, case, list(profiler.events()))

@@ -1,7 +1,9 @@
 """A map, and models and training steps on it, for the benchmarks to time."""
 
 import argparse
+import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -71,6 +73,7 @@ class Workbench:
     device: torch.device
     given_map: Path | None
     results: Results
+    failed: bool = False
 
     @staticmethod
     def from_arguments(arguments: argparse.Namespace, nsides: list[int]) -> Iterator["Workbench"]:
@@ -105,6 +108,16 @@ class Workbench:
 
     def record(self, benchmark: str, case: str, *measured: Any, **figures: Any) -> None:
         self.results.add(benchmark, case, *measured, nside=self.nside, **figures)
+
+    @contextmanager
+    def attempt(self, benchmark: str, case: str) -> Iterator[None]:
+        """Record a failure, and go on."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.record(benchmark, case, error=repr(error)[:200])
+            self.failed = True
 
     def settings(self, preset: str = "default", **changes: Any) -> Settings:
         return Settings(preset=PRESETS[preset], nside_grid=self.nside // 2, **changes)

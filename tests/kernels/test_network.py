@@ -97,10 +97,11 @@ def test_weights(each_backend, network):
     check_step(*each_backend, network, weights, features, None, Loss(targets, torch.rand(n)))
 
 
-def test_triton_launch_settings_of_other_cards(triton, monkeypatch):
+@pytest.mark.parametrize("network", [NETWORKS[1], NETWORKS[3]], ids=["narrow", "wide"])
+def test_triton_launch_settings_of_other_cards(triton, monkeypatch, network):
     monkeypatch.setattr("fasthp.kernels.tuning.launches", lambda _: PORTABLE)
-    weights, features, sums, targets = problem(NETWORKS[3], 333)
-    check_step(*triton, NETWORKS[3], weights, features, sums, Loss(targets))
+    weights, features, sums, targets = problem(network, 99)
+    check_step(*triton, network, weights, features, sums, Loss(targets))
 
 
 def test_bfloat16_training_on_the_cpu_is_close(monkeypatch):

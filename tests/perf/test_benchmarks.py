@@ -1,11 +1,12 @@
 """The benchmarks run, and their baselines compute the same model."""
 
 import json
-import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import healpy as hp
-import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from fasthp.sphere.grids import Healpix
 from fasthp.sphere.levels import HealpixLevels
 from perf import accuracy, latlon
 from perf.baselines import PaperRecipe, TunedTorch
+from perf.gpu_suite import Suite, verdicts
 from perf.trace import busy_time
 
 
@@ -48,16 +50,42 @@ def test_busy_time_counts_overlaps_once():
     assert busy_time([(8, 20), (0, 3), (2, 5), (2, 3)], 1, 10) == 6
 
 
-def test_the_gpu_suite_runs_at_toy_size(tmp_path, pytestconfig):
-    pytest.importorskip("triton")
-    stages = "sweep", "benchmarks", "baselines", "trace"  # the others only start commands that are tested elsewhere
-    command = [sys.executable, "-m", "perf.gpu_suite", "--toy", "--output", tmp_path, "--only", *stages]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, [log.read_text()[-2000:] for log in tmp_path.glob("*.log")]
-    for stage in stages:
-        results = json.loads((tmp_path / f"{stage}.json").read_text())
-        assert results["environment"]["torch"] and results["rows"]
-        assert all(np.isfinite(row.get("median", 0)) and "error" not in row for row in results["rows"])
+def test_the_gpu_suite_keeps_to_its_time_and_goes_on_past_a_failure(tmp_path):
+    """Its stages run on the stand-in GPU, in tests/standin."""
+    suite = Suite(tmp_path, 600)
+    suite.run("fails", 0.1, "false")
+    suite.run("hangs", 0.0005, "sh", "-c", "sleep 500 & echo $!; wait")
+    suite.run("works", 0.1, "true")
+    suite.end = 0
+    suite.run("late", 0.1, "true")
+    expected = [f"FAILED: see {tmp_path / 'fails.log'}", "FAILED: out of time", "done", "FAILED: no time was left"]
+    assert list(suite.outcomes.values()) == expected
+    with suppress(psutil.NoSuchProcess, ValueError):
+        child = psutil.Process(int((tmp_path / "hangs.log").read_text()))
+        assert any(child.status() == psutil.STATUS_ZOMBIE or time.sleep(0.05) for _ in range(100))
+
+
+def test_the_gpu_suite_judges_the_recorded_h100_run(pytestconfig):
+    said = list(
+        verdicts([pytestconfig.rootpath / "perf/results/h100" / name for name in ("commands.json", "trace.json")])
+    )
+    assert {
+        "main command, s (at most 6): 6.65, MISSED",
+        "main command, GB on the GPU (at most 4): 1.39, met",
+        "streaming, GPU busy in training (at least 0.9): 0.878, MISSED",
+        "filling the Galactic cut, s (at most 2): not measured",
+    } < set(said)
+
+
+def test_counts_of_the_default_step(triton):
+    from perf.counts import count
+
+    if triton[1].type == "cuda":
+        pytest.skip("only Triton's interpreter counts")
+    counts = count("default", 8, tiles=1)
+    assert counts["scatter_corners_kernel"]["atomics"] == pytest.approx(4 * 256, abs=8)
+    # Four cells of two features, their rows, 12 inputs in float16, a sum and a scale; and the tables of rings.
+    assert counts["gather_corners_kernel"]["asked"] == 256 * (32 + 16 + 24 + 8 + 8 + 3 * 8 + 2 * 16)
 
 
 def test_the_accuracy_and_latlon_benchmarks_run(tmp_path, monkeypatch, sky):

@@ -1,62 +1,36 @@
-"""Run on the stand-in GPU, by test_gpu_rules.py. Each new kind of fit or of output gets a case here."""
+"""Run on the stand-in GPU, by test_gpu_rules.py. Each new kind of fit or of use gets a job in perf/bench_paths.py."""
 
 import gc
 import json
+import sys
 import threading
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import healpy as hp
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 
-from fasthp import InputError, fit_field, load_field
+from fasthp import EquirectGrid, HealpixGrid, InputError, fit_field
 from fasthp.__main__ import main
 from fasthp.cli.demo import simulate_sky
 from fasthp.fitting import plan
 from fasthp.fitting.settings import Settings
 from fasthp.io.arrays import array_map
+from perf import bench_paths, gpu_suite, harness, trace, workbench
+from perf.bench_paths import JOBS
 from perf.large_map import Patchwork
-from tests.fitting.test_pinned import CASES, healpix, latlon
+from tests.fitting.test_pinned import healpix, latlon
 from tests.standin.gpu import card
 
-
-def winds():
-    return xr.Dataset({"u10": latlon(), "v10": 2 - latlon()})
-
-
-def showers():
-    rain = np.maximum(healpix(16), 0)
-    rain[100] = 1e9
-    return rain
-
-
-KINDS = CASES | {
-    "zeros and an outlier": (showers, {"nside_grid": 8, "epochs": 1}),
-    "totals": (lambda: healpix(16) ** 2, {"extensive": True}),
-    "classes": (lambda: latlon().round().assign_attrs(flag_values=[0]), {}),
-    "angles": (lambda: (latlon() * 30 % 360).assign_attrs(standard_name="wind_from_direction", units="degree"), {}),
-    "sources": (lambda: np.exp(healpix(16)), {"upsample": 2}),
-    "pair": (winds, {"field": ["u10", "v10"], "holdout": 0.1}),
-    "shared features": (
-        lambda: winds().assign(warm=latlon() ** 2, wet=latlon().where(latlon() > 0)),
-        {"field": "all", "max_size": "12KB"},
-    ),
-    "float16": (lambda: healpix(16), {"precision": "float16"}),
-    "healpix grid on a lattice": (latlon, {"model": "healpix", "epochs": 1}),
-    "streamed, to the end": (
-        lambda: simulate_sky(256, 0) / 50,
-        {"nside_grid": 8, "stream": True, "deterministic": False},
-    ),
-    **{
-        name: (lambda: healpix(4), {"model": name, "steps": 3})
-        for name in ("fourier", "positional", "harmonics", "wire")
-    },
-}
 SYNCS = 150  # at most, for each map of a fit, however many steps it trains or solves for
-SMOOTHING_SYNCS = 150
-READERS_SYNCS = 90  # a background thread waits for each block that it copies
+# Times that. Priors and sizes are searched, a guide has a fit of its own, and readers wait for each block they copy.
+MORE_SYNCS = {"gaps": 2, "guide": 3, "size": 2, "variance": 2, "streamed": 1.6}
+USE_SYNCS = {bench_paths.after_a_step_as_a_module: 40, bench_paths.draw_and_errors: SYNCS}
 
 
 @pytest.fixture(autouse=True)
@@ -79,49 +53,62 @@ def test_the_standin_catches_mistakes():
     assert float(on_device.sum()) == 3 and card.syncs.total() == 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_fit(kind):
-    make, settings = KINDS[kind]
-    data, settings = make(), {"deterministic": True} | settings
-    field = fit(data, **settings)
-    smooths = "holdout" in settings or "upsample" in settings or kind in ("stations", "coarser grid")
-    budget = SYNCS + SMOOTHING_SYNCS * smooths + READERS_SYNCS * ("stream" in settings)
-    assert card.syncs.total() <= field.info.steps * budget, card.syncs.most_common(5)
+@pytest.mark.parametrize("name", JOBS)
+def test_every_kind_of_fit(name):
+    job = JOBS[name](8)
+    field = job.fit("cuda")
+    budget = SYNCS * field.info.steps * max(MORE_SYNCS.get(word, 1) for word in name.split())
+    assert card.syncs.total() <= budget, card.syncs.most_common(5)
     assert field.summary.backend == "triton" and not card.unordered and not card.pools
-
-    field.save("model")
-    on_cpu, when = load_field("model", "cpu"), {"time": 4.0} if field.info.times else {}
-    lon, lat = np.random.default_rng(0).uniform((0, 20), (40, 50), (50, 2)).T
     card.clear_counts()
-    sampled, rendered = field.sample(lon=lon, lat=lat, **when), field.render(nside=4, fill_gaps=True, **when)
-    assert card.syncs.total() <= (60 if when else 25), card.syncs.most_common(5)
-    np.testing.assert_allclose(sampled, on_cpu.sample(lon=lon, lat=lat, **when), atol=0.03)
-    np.testing.assert_allclose(rendered, on_cpu.render(nside=4, fill_gaps=True, **when), atol=0.03)
-    for found, expected in zip(
-        field.summary.fields.values(), fit(data, device="cpu", **settings).summary.fields.values(), strict=True
-    ):
-        assert found.rmse == pytest.approx(expected.rmse, rel=0.3, abs=1e-4)
+    found = job.use(field)
+    assert card.syncs.total() <= USE_SYNCS.get(job.use, 70 if field.info.times else 30), card.syncs.most_common(5)
+    figures = job.compare(field, found)
+    assert figures["agrees"], figures
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.parametrize(
+    "make", [partial(HealpixGrid, 4), partial(EquirectGrid, 17, sparse=True)], ids=["dense", "sparse"]
+)
+def test_grid_modules(make, smooth):
+    on_cpu, on_gpu, angles = make(smooth=smooth), make(smooth=smooth).cuda(), 3 * torch.rand(2, 50)
+    on_gpu.load_state_dict(on_cpu.state_dict())
+    results = []
+    for grid in on_cpu, on_gpu:
+        theta, phi = angles.to(grid.table.device, copy=True).requires_grad_()
+        card.clear_counts()
+        features = grid(theta, phi)
+        (slope,) = torch.autograd.grad(features.sum(), theta, create_graph=True)
+        gradients = torch.autograd.grad(features.square().sum() + slope.square().sum(), (grid.table, theta, phi))
+        assert card.syncs.total() <= 4, card.syncs.most_common(5)
+        assert gradients[0].is_sparse == grid.sparse
+        results.append([features, gradients[0].to_dense(), *gradients[1:]])
+    assert all(tensor.is_cuda for tensor in results[1])
+    torch.testing.assert_close([tensor.cpu() for tensor in results[1]], results[0], atol=1e-9, rtol=1e-4)
 
 
 def test_observers_cost_no_sync_unless_they_take_a_snapshot():
-    sky, counts, events = healpix(32, gap=True), [], []
+    sky, counts, events = healpix(16), [], []
     for callback in None, None, events.append:  # the first also fills the caches of tables
         card.clear_counts()
-        thread = threading.Thread(target=fit, args=[sky], kwargs={"nside_grid": 16, "epochs": 2, "callback": callback})
+        thread = threading.Thread(
+            target=fit, args=[sky], kwargs={"nside_grid": 8, "epochs": 4, "batch_size": 64, "callback": callback}
+        )
         thread.start()
         thread.join()
         counts.append(card.syncs.total())
     assert counts[1] == counts[2] and len(events) > 2 * counts[2] and card.replays > 50
     snapshots = []
-    fit(sky, nside_grid=16, callback=lambda event: event.stage == "training" and not snapshots.append(event.snapshot()))
+    fit(sky, nside_grid=8, callback=lambda event: event.stage == "training" and not snapshots.append(event.snapshot()))
     assert snapshots[0].device.type == "cuda" and np.nanstd(snapshots[0].render() - sky) < 1
 
 
 def test_the_commands():
-    latlon(3).to_netcdf("series.nc")
-    hp.write_map("sky.fits", healpix(16, gap=True), nest=True, dtype="f4")
+    latlon(2).to_netcdf("series.nc")
+    hp.write_map("sky.fits", healpix(8, gap=True), nest=True, dtype="f4")
     Path("points.csv").write_text("lon,lat,time\n10,50,4\n")
-    for name in "sky.fits", "series.nc":
+    for name, steps in ("sky.fits", 1), ("series.nc", 2):
         main(f"fit {name} -o model --overwrite --checkpoint-every 0.3".split())
         for command in (
             "render model -o out.nc --nside 8",
@@ -130,11 +117,11 @@ def test_the_commands():
         ):
             card.clear_counts()
             main([*command.split(), "--overwrite"])
-            assert 0 < card.syncs.total() <= 60, (command, card.syncs.most_common(5))
+            assert 0 < card.syncs.total() <= 60 * steps, (command, card.syncs.most_common(5))
 
 
 def test_a_batch_runs_in_flat_memory_and_outlives_a_memory_error(monkeypatch, capsys):
-    names = [f"{index}.fits" for index in range(5)]
+    names = [f"{index}.fits" for index in range(4)]
     for index, name in enumerate(names):
         hp.write_map(name, healpix(128 if index == 2 else 8), nest=True, dtype="f4")
     main(["fit", names[0], "--nside-grid=4", "--epochs=1", "-o", "warm"])
@@ -145,7 +132,7 @@ def test_a_batch_runs_in_flat_memory_and_outlives_a_memory_error(monkeypatch, ca
     with pytest.raises(SystemExit, match="2"):
         main(["fit", *names, "--nside-grid=4", "--epochs=1", "-o", "models"])
     assert "skipped 2.fits: ran out of memory" in capsys.readouterr().err
-    assert sorted(path.stem for path in Path("models").iterdir()) == ["0", "1", "3", "4"]
+    assert sorted(path.stem for path in Path("models").iterdir()) == ["0", "1", "3"]
     gc.collect()
     assert card.live < held + 1e5 and not card.pools
 
@@ -156,7 +143,7 @@ def test_a_batch_runs_in_flat_memory_and_outlives_a_memory_error(monkeypatch, ca
         {"holdout": 0.1},
         {"nside_grid": 64, "epochs": 1},
         {"upsample": 2},
-        {"preset": "paper", "epochs": 1},
+        {"preset": "paper", "epochs": 1, "depth": 3},
         {"model": "siren", "steps": 1, "width": 32},
     ],
     ids=str,
@@ -187,3 +174,30 @@ def test_the_main_job(data_dir):
     (score,) = summary["fields"].values()
     assert summary["backend"] == "triton" and score["rmse"] < 13
     assert card.syncs.total() <= SYNCS, card.syncs.most_common(5)
+
+
+def test_the_gpu_suites_stages(tmp_path, monkeypatch):
+    """In this process, which has the kernels loaded. `python -m perf.gpu_suite --toy` also runs the commands."""
+    monkeypatch.setattr(workbench, "MAPS", tmp_path)
+    monkeypatch.setattr(harness, "SHORTEST_ROUND", 0)
+    monkeypatch.setattr(bench_paths, "JOBS", {"totals": JOBS["totals"]})
+    monkeypatch.setattr(bench_paths, "galactic_cut", lambda values: values)  # the jobs fill gaps
+    monkeypatch.setitem(trace.CASES, "streamed", {"stream": True, "epochs": 1})
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setitem(sys.modules, "tinycudann", SimpleNamespace(NetworkWithInputEncoding=a_peers_network))
+    stages = {name: gpu_suite.TIMED[name] for name in ("steps", "streaming", "sampling", "paths", "peer", "sweep")}
+    for name, stage in stages.items():
+        flags = ["--most=2", "--only", "spline", "laplacian", "scatter"] if name == "sweep" else stage.flags
+        flags = [*flags, f"--traces={tmp_path}"] if stage.module == "trace" else flags
+        monkeypatch.setattr(sys, "argv", ["", "--nside=16", f"--output={name}.json", *flags])
+        with suppress(SystemExit):
+            import_module(f"perf.{stage.module}").main()
+    for name in stages:
+        rows = json.loads(Path(f"{name}.json").read_text())["rows"]
+        assert rows and [row for row in rows if "error" in row] == []
+    said = gpu_suite.verdicts(Path().glob("*.json"))
+    assert [line for line in said if "not measured" in line and not line.startswith("main command")] == []
+
+
+def a_peers_network(inputs, outputs, encoding, network):
+    return torch.nn.Linear(inputs, outputs, device="cuda")

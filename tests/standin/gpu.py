@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fasthp.kernels.operands import FIXED_POINT_UNIT
 from fasthp.ops import backend
@@ -60,16 +60,24 @@ class Card:
 card = Card()
 
 
+def storage_of(tensor):
+    return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+
+
 def on_device(value):
-    return isinstance(value, Tensor) and getattr(value.untyped_storage(), "on_device", False)
+    return isinstance(value, Tensor) and getattr(storage_of(value), "on_device", False)
 
 
 def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """Called for every operation, and several times quicker than torch's own trees."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    branches = tree if isinstance(tree, (tuple, list)) else tree.values() if isinstance(tree, dict) else ()
+    return [tensor for branch in branches for tensor in tensors_in(branch)]
 
 
 def tagged(tree):
-    for storage in (tensor.untyped_storage() for tensor in tensors_in(tree) if not on_device(tensor)):
+    for storage in (storage_of(tensor) for tensor in tensors_in(tree) if not on_device(tensor)):
         storage.on_device = True
         card.allocate(storage.nbytes())
         weakref.finalize(storage, card.allocate, -storage.nbytes())
@@ -111,7 +119,7 @@ def moved(tensor, to_device, dtype):
 
 
 def check_indexing(name, tensor, key, value=None):
-    keys = tree_leaves(key, lambda part: isinstance(part, list))
+    keys = key if isinstance(key, tuple) else [key]
     if not on_device(tensor) and (name == "__getitem__" or any(map(on_device, keys))):
         raise RuntimeError("stand-in: device indices into a host tensor")
     for part in keys:
@@ -127,7 +135,7 @@ def check_indexing(name, tensor, key, value=None):
 def check_one_device(name, args, kwargs, on_host):
     """Only a scalar that is read may lie on the host."""
     in_place = name.endswith("_") and not name.startswith("__")
-    written = kwargs.get("out", args[0] if in_place else None)
+    written = kwargs.get("out", args[0] if in_place and args else None)
     if any(tensor.ndim or tensor is written or name in ("cat", "stack") for tensor in on_host):
         raise RuntimeError(f"stand-in: {name} expected all tensors to be on the same device")
 
@@ -139,9 +147,12 @@ class CudaRules(TorchFunctionMode):
             answers = {"device": GPU, "is_cuda": True, "is_cpu": False} if on_device(args[0]) else {}
             attribute = getattr(function.__self__, "__name__", "")
             return answers[attribute] if attribute in answers else function(*args)
+        if isinstance(function, torch._ops.OpOverload) and function.namespace == "fasthp":
+            return in_python(function, args, kwargs)
         if name in ("to", "cpu", "cuda"):
+            tensor = self.__torch_function__(Tensor.clone, types, args[:1]) if kwargs.pop("copy", False) else args[0]
             device, dtype = torch._C._nn._parse_to(*args[1:], **kwargs)[:2] if name == "to" else (name, None)
-            return moved(args[0], on_device(args[0]) if device is None else torch.device(device).type == "cuda", dtype)
+            return moved(tensor, on_device(tensor) if device is None else torch.device(device).type == "cuda", dtype)
         if name in ("numpy", "__array__") and on_device(args[0]):
             if not kwargs.get("force"):
                 raise TypeError("stand-in: can't convert cuda:0 device type tensor to numpy")
@@ -161,7 +172,7 @@ class CudaRules(TorchFunctionMode):
         return self._on_device(function, name, args, kwargs, [t for t in given if not on_device(t)], asked)
 
     def _on_device(self, function, name, args, kwargs, on_host, asked):
-        if name == "broadcast_tensors":
+        if name in ("broadcast_tensors", "_has_compatible_shallow_copy_type", "__set__"):  # the last moves a module
             return function(*args, **kwargs)
         if name == "copy_" and on_host:
             sync()
@@ -179,6 +190,27 @@ class CudaRules(TorchFunctionMode):
             card.unordered[caller()] += 1
         result = function(*args, **kwargs)
         return recorded(function, args, kwargs, tagged(result)) if name.endswith("_") or tensors_in(result) else result
+
+
+def in_python(operator, args, kwargs):
+    """Torch lifts the rules while it calls one of fasthp's operators, which are Python and must keep them."""
+    with CudaRules():
+        return torch.overrides.redispatch_function(operator, (), args, kwargs)
+
+
+class Inheritance(TorchDispatchMode):
+    """Autograd's own operations do not pass through Python. Their results lie where their operands do."""
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # which saves importing it
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "fasthp":
+            return operator(*args, **kwargs or {})
+        with unpatched():
+            result = operator(*args, **kwargs or {})
+            return tagged(result) if any(map(on_device, tensors_in(args))) else result
 
 
 class Graph:
@@ -285,14 +317,18 @@ def install():
     event = SimpleNamespace(query=lambda: True)
     stream = SimpleNamespace(wait_stream=lambda _: None, record_event=lambda: event)
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (9, 0)}
-    answers |= {"get_device_name": "stand-in", "memory_reserved": 0, "memory_allocated": 0, "is_bf16_supported": True}
+    answers |= {"get_device_name": "stand-in", "is_bf16_supported": True}
+    answers |= {"get_device_properties": SimpleNamespace(major=9, minor=0, multi_processor_count=132)}
     answers |= {"Stream": stream, "current_stream": stream, "device": nullcontext(), "stream": nullcontext()}
-    for name, answer in (answers | dict.fromkeys(("set_stream", "set_device", "_lazy_init"))).items():
+    for name, answer in (answers | dict.fromkeys(("set_stream", "set_device", "synchronize", "_lazy_init"))).items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    torch.cuda.memory_reserved = torch.cuda.memory_allocated = lambda *_: card.live
+    torch.cuda.max_memory_reserved = lambda *_: card.peak
     torch.cuda.mem_get_info = lambda *_: (card.capacity - card.live, card.capacity)
     torch.cuda.is_current_stream_capturing = lambda: tape() is not None
     torch.cuda.empty_cache, torch.cuda.CUDAGraph, torch.Generator = card.empty_cache, Graph, Generator
     join, reduce, run = dist.init_process_group, dist.all_reduce, threading.Thread.run
+    backward = torch.autograd._engine_run_backward
 
     def all_reduce(tensor, *args):  # NCCL's rules, on gloo
         with unpatched():
@@ -300,12 +336,18 @@ def install():
                 raise RuntimeError("stand-in: NCCL cannot take this tensor")
             return reduce(tensor, *args)
 
+    def backward_under_the_rules(outputs, *args, **kwargs):
+        with unpatched():
+            tagged([given for output, given in zip(outputs, args[0], strict=True) if on_device(output)])
+        with CudaRules(), Inheritance():
+            return backward(outputs, *args, **kwargs)
+
     def run_under_the_rules(thread):
         with CudaRules():
             run(thread)
 
     dist.init_process_group, dist.all_reduce = lambda _, **options: join("gloo", **options), all_reduce
-    threading.Thread.run = run_under_the_rules
+    threading.Thread.run, torch.autograd._engine_run_backward = run_under_the_rules, backward_under_the_rules
     CudaRules().__enter__()
 
 
