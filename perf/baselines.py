@@ -165,7 +165,7 @@ class TorchDecoder(TunedTorch):
 class TinyCudaNN:
     """tiny-cuda-nn's PyTorch module with a pyramid's levels, features, network and about its cells, on its batches.
 
-    In its favour, the grid has two dimensions and no collisions, and each pixel's coordinates are a table on the device.
+    In its favour, the grid has two dimensions and no collisions, and the pixels' coordinates are a table.
     """
 
     def __init__(self, architecture: PyramidArchitecture, sampler: Sampler, *, jit: bool) -> None:

@@ -99,7 +99,8 @@ def verdicts(files: Iterable[Path]) -> Iterator[str]:
         except KeyError:
             yield f"{target.name} ({wanted}): not measured"
         else:
-            yield f"{target.name} ({wanted}): {found:.3g}, {'met' if target.least <= found <= target.most else 'MISSED'}"
+            verdict = "met" if target.least <= found <= target.most else "MISSED"
+            yield f"{target.name} ({wanted}): {found:.3g}, {verdict}"
 
 
 class Suite:
