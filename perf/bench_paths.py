@@ -206,6 +206,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "curvilinear grid": lambda n: Job(curvilinear(n)),
     "scattered points": lambda n: Job(stations(n)),
     "guide": lambda n: Job(healpy.ud_grade(sky(2 * n), n, order_in="NEST"), upsample=2, guide=noisy(2 * n)),
+    "guide for gaps": lambda n: Job(galactic_cut(sky(n)), guide=noisy(n)),
     "variance": lambda n: Job(noisy(n), draw_and_errors, variance=0.04),
     "realisation": lambda n: Job(galactic_cut(sky(n)), draw_and_errors),
     "realisation of a positive map": lambda n: Job(np.exp(latlon(n).where(latlon(n) < 1.5)), draw_and_errors),

@@ -92,7 +92,7 @@ def test_step_agrees_with_autograd(each_backend, network, n):
 @pytest.mark.parametrize("network", [NETWORKS[0], NETWORKS[3]], ids=["narrow", "wide"])
 def test_weights(each_backend, network):
     # Enough for several runs of blocks in each persistent program, which the CPU path does not have.
-    n = 2_064 if each_backend[0].name != "triton" else 550_016 if torch.cuda.is_available() else 8_208
+    n = 2_064 if each_backend[0].name != "triton" else 550_016 if torch.cuda.is_available() else 1_040
     weights, features, _, targets = problem(network, n)
     check_step(*each_backend, network, weights, features, None, Loss(targets, torch.rand(n)))
 

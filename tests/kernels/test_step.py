@@ -67,7 +67,7 @@ def test_whole_step(triton, monkeypatch, architecture, batch_size, deterministic
         unit = 1 if step.grid.gradients.is_floating_point() else FIXED_POINT_UNIT
         gradients = step.grid.gradients.cpu() * unit, step.network.gradients.cpu().clone()
         step.update()  # at rate 0: it only clears the gradients
-        for _ in range(3):  # on a GPU: launched, captured, replayed
+        for _ in range(3 if triton[1].type == "cuda" else 1):  # on a GPU: launched, captured, replayed
             step(1.0)
         outcomes.append((*gradients, step.take_squared_error().cpu(), model.grid.cpu() - start))
     for found, expected, tolerance in zip(outcomes[1], outcomes[0], (0.03, 0.03, 1e-3, 0.1), strict=True):

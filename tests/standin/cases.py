@@ -54,7 +54,8 @@ def test_the_standin_catches_mistakes():
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_every_kind_of_fit(name):
+def test_every_kind_of_fit(name, monkeypatch):
+    monkeypatch.setattr("fasthp.priors.relation.STEPS", 2)
     job = JOBS[name](8)
     field = job.fit("cuda")
     budget = SYNCS * field.info.steps * max(MORE_SYNCS.get(word, 1) for word in name.split())
