@@ -152,6 +152,7 @@ class CudaRules(TorchFunctionMode):
         if name in ("to", "cpu", "cuda"):
             tensor = self.__torch_function__(Tensor.clone, types, args[:1]) if kwargs.pop("copy", False) else args[0]
             device, dtype = torch._C._nn._parse_to(*args[1:], **kwargs)[:2] if name == "to" else (name, None)
+            device = GPU if name == "to" and any(map(on_device, args[1:])) else device  # `to(other)`
             return moved(tensor, on_device(tensor) if device is None else torch.device(device).type == "cuda", dtype)
         if name in ("numpy", "__array__") and on_device(args[0]):
             if not kwargs.get("force"):
