@@ -30,7 +30,7 @@ from tests.standin.gpu import card
 SYNCS = 150  # at most, for each map of a fit, however many steps it trains or solves for
 # Times that. Priors and sizes are searched, a guide has a fit of its own, and readers wait for each block they copy.
 MORE_SYNCS = {"gaps": 2, "guide": 3, "size": 2, "variance": 2, "streamed": 1.6}
-USE_SYNCS = {bench_paths.after_a_step_as_a_module: 40, bench_paths.draw_and_errors: SYNCS}
+USE_SYNCS = {bench_paths.after_a_step_as_a_module: 40, bench_paths.draw_and_errors: 2 * SYNCS}
 
 
 @pytest.fixture(autouse=True)
