@@ -49,13 +49,14 @@ from fasthp.codec.values import (
 _FARTHEST = 2.0**38  # steps from zero: values beyond are stored exactly
 _BYTE_WORTH = 0.96  # the squared error, in steps, that a smaller step would remove for one more byte
 _TIGHTENINGS, _PACES = range(4), range(3, MOST_PACE + 1)
-# Past each count of pixels, learning is thinned once more, which costs 1 to 2% of the size.
-_THINNED_FROM = 0, 1 << 15, 1 << 17, 1 << 21
+_THINNED_FROM = 0, 1 << 15, 1 << 17, 1 << 21  # past each count of pixels, learning may be thinned once more
+_THINNING_LOSSES, _MOST_LOSS = {1: 0.0, 2: 0.6, 3: 1.0, 4: 1.5}, 0.019  # of size: their usual ratios, and the limit
 
 
 class Trial(NamedTuple):
     cost: float  # in bytes, with the squared error counted in where there is no bound
     data: bytes
+    thinning: int = 0
 
 
 class Encoded(NamedTuple):
@@ -89,7 +90,7 @@ def encode_values(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> bytes:
     if aim.bound is not None and is_binary(values):
         return bytes([BITS]) + encode_bits(piece.placement, piece.valid & (piece.values == 1))
     trial = _trials(piece, aim, earlier)
-    _, data = trial(aim.tuning if isinstance(aim.tuning, Tuning) else _search(trial, aim.tuning))
+    data = trial(aim.tuning if isinstance(aim.tuning, Tuning) else _search(trial, aim.tuning)).data
     if not data or (aim.bound is not None and 8 * len(data) > values.nbytes):
         data = min(filter(None, [data, bytes([DEFLATED]) + deflate([values])]), key=len)
     return data
@@ -101,12 +102,15 @@ def tune(piece: Piece, aim: Aim, *, paced: bool) -> Tuning:
 
 def _search(trial: Callable[[Tuning], Trial], search: Search) -> Tuning:
     if search.exhaustive:
-        return min(map(Tuning._make, product(_TIGHTENINGS, _PACES)), key=trial)
+        return min(map(Tuning._make, product(_TIGHTENINGS, _PACES, [1])), key=trial)
     return _descend(trial, paced=True)
 
 
 def _descend(trial: Callable[[Tuning], Trial], *, paced: bool) -> Tuning:
-    """Change the pace, if it is to be `paced`, and then the tightening for as long as that lowers the cost."""
+    """Change the pace, if it is to be `paced`, and then the tightening for as long as that lowers the cost.
+
+    Learning is thinned as far as that costs little. It costs most where statistics change quickly across the map.
+    """
 
     def along(best: Tuning, name: str, choices: range, change: int) -> Tuning:
         while (choice := getattr(best, name) + change) in choices:
@@ -117,10 +121,15 @@ def _descend(trial: Callable[[Tuning], Trial], *, paced: bool) -> Tuning:
         return best
 
     start = Tuning()
-    first = [start, Tuning(tightening=1), *(Tuning(pace=start.pace + change) for change in (1, -1) if paced)]
-    _, _, *paces = in_threads(partial(trial, tuning) for tuning in first)  # `trial` remembers them
-    best = along(start, "pace", _PACES, 1 if paces[0] < paces[1] else -1) if paces else start
-    return along(best, "tightening", _TIGHTENINGS, 1)
+    paces = [Tuning(pace=start.pace + change) for change in (1, -1) if paced]
+    first = [Tuning(thinning=1), start, Tuning(tightening=1), *paces]
+    whole, thinned, *_ = in_threads(partial(trial, tuning) for tuning in first)  # `trial` remembers them
+    best = along(start, "pace", _PACES, min(paces, key=trial).pace - start.pace) if paced else start
+    best = along(best, "tightening", _TIGHTENINGS, 1)
+    if thinned.thinning <= 1:
+        return best
+    loss = (thinned.cost / whole.cost - 1) / _THINNING_LOSSES[thinned.thinning]
+    return best._replace(thinning=max(most for most, ratio in _THINNING_LOSSES.items() if ratio * loss <= _MOST_LOSS))
 
 
 def _quantiser_and_steps(values: Array, aim: Aim, whole: bool) -> tuple[int, Array | float]:
@@ -188,10 +197,12 @@ def _trials(piece: Piece, aim: Aim, earlier: Earlier = ALONE) -> Callable[[Tunin
         places = np.flatnonzero(valid & ~near if aim.bound is None else beyond(piece, decoded, aim))
         data = CodedLevels(scheme, restoration, halvings, pack(tape, learner.tables), places, values[places]).to_bytes()
         if aim.bound is not None:
-            return Trial(len(data), data)
+            return Trial(len(data), data, scheme.thinning)
         errors = (planes - filled) / scheme.steps(0, planes.shape[1])
         return Trial(len(data) + float(np.square(errors[planes_valid]).sum()) / _BYTE_WORTH, data)
 
-    return lambda tuning: run(
-        Scheme(quantiser, tuning.tightening * (quantiser != WHOLE), tuning.pace, *latitudes, snaps, thinning)
-    )
+    def trial(tuning: Tuning) -> Trial:
+        tightening = tuning.tightening * (quantiser != WHOLE)
+        return run(Scheme(quantiser, tightening, tuning.pace, *latitudes, snaps, min(thinning, tuning.thinning)))
+
+    return trial

@@ -19,6 +19,7 @@ _WHOLE_FROM = 8  # a lattice with a step this large loses little by having a who
 class Tuning(NamedTuple):
     tightening: int = 0
     pace: int = 5
+    thinning: int = 4  # at most
 
 
 class Search(NamedTuple):

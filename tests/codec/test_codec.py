@@ -8,6 +8,7 @@ from astropy.io import fits
 from scipy import ndimage
 
 from fasthp import InputError, __version__, compress, compress_map, decompress, decompress_map
+from fasthp.codec import encoder
 from fasthp.codec import placement as layout
 from fasthp.codec.reader import describe, is_compressed, open_compressed
 from fasthp.codec.sizing import StepSearch
@@ -212,6 +213,14 @@ def test_more_effort_gives_no_larger_a_file(tmp_path):
     data = on_grid(np.exp(smooth(np.random.default_rng(0), (60, 90))))
     sizes = [round_trip(data, tmp_path, effort=effort)[0].size for effort in (1, 2, 3)]
     assert sizes[0] >= sizes[1] >= sizes[2]
+
+
+@pytest.mark.parametrize(("loss", "thinning"), [(0.01, 4), (0.015, 3), (0.025, 2), (0.05, 1)])
+def test_learning_is_thinned_only_where_that_costs_little(loss, thinning):
+    def trial(tuning):
+        return encoder.Trial(1000 * (1 + loss * (tuning.thinning > 1)), b"", min(tuning.thinning, 3))
+
+    assert encoder._descend(trial, paced=True).thinning == thinning
 
 
 def test_the_encoder_checks_what_the_decoder_gives(sky, tmp_path, monkeypatch):
