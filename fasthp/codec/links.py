@@ -117,7 +117,8 @@ def _own_links(info: MapInfo, variable: Variable, column: int, step: int | None)
         if length > 1:
             dimensions.append((2 * (info.axes[axis].spacing == "none"), stride, info.columns[column].places[axis] or 0))
         stride *= length
-    _, strides, places = map(np.array, zip(*sorted(dimensions)[: len(_PATTERNS)], strict=True))
+    nearest = np.array(sorted(dimensions)[: len(_PATTERNS)])
+    strides, places = nearest[:, 1], nearest[:, 2]
     references = [int(strides @ back) if (places >= back).all() else 0 for back in _PATTERNS[len(places)]]
     from_last_step = len(info.columns) - len(variable.columns) + 1 if step else 0
     return [1 if column > variable.columns[0] else from_last_step, *references]
