@@ -4,6 +4,7 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import healpy
 import numpy as np
@@ -34,7 +35,7 @@ def rounded(values: np.ndarray) -> list[float]:
     return [float(f"{value:.3g}") if value < 0.1 else round(float(value), 3) for value in values]
 
 
-def coverage(misses: np.ndarray) -> dict[str, float]:
+def coverage(misses: np.ndarray) -> dict[str, Any]:
     """Return the percentages of `misses`, in standard errors, that lie in each interval."""
     return {name: round(100 * float(np.mean(np.abs(misses) < width)), 1) for name, width in INTERVALS.items()}
 

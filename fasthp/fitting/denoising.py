@@ -98,13 +98,14 @@ class Denoised(Source):
         if (negative := (variances < 0) & ~np.isnan(values)).any():
             column, place = np.argwhere(negative)[0]
             raise InputError(f"a variance of {self.info.labels[column]} is negative: {variances[column, place]:.6g}")
-        holdout, noise = self._holdouts(step), {}
+        holdout = self._holdouts(step)
+        noise: Noise = {}
         shown = ~holdout.hides(torch.from_numpy(pixels)).numpy() if holdout.share else True
         for quantity in self._quantities:
             weighted = np.isfinite(variances[quantity.order]).all(0)
-            values[np.ix_(quantity.order, ~weighted)] = np.nan
+            values[np.ix_(np.array(quantity.order), ~weighted)] = np.nan
             heeded = np.flatnonzero(~np.isnan(values[quantity.order[0]]) & shown)
-            if len(heeded) >= FEWEST_VALUES and variances[np.ix_(quantity.order, heeded)].any():
+            if len(heeded) >= FEWEST_VALUES and variances[quantity.order][:, heeded].any():
                 noise |= self._filter(quantity, values, variances, pixels, heeded, tick)
         self._held[step] = values.reshape(len(values), -1, TILE)
         self.noise.append(noise)

@@ -57,7 +57,8 @@ def with_uncertainty(
     with torch.no_grad():
         keyframes = [work.keyframe(*source) for source in _keyframes(contents)]
     predictor, count = contents.predictor, len(contents.info.columns)
-    times = [contents.info.times.values[step] for step, *_ in _keyframes(contents)] if len(keyframes) > 1 else ()
+    series = contents.info.times if len(keyframes) > 1 else None
+    times = [series.values[step] for step, *_ in _keyframes(contents)] if series else ()
     added = [Meaning("total" if meaning.kind == "total" else "continuous", 0.0) for meaning in contents.meanings]
     info = _described(contents.info, work.seed, errors)
     return replace(
@@ -234,22 +235,22 @@ class _Work:
         cells, first = Cells.of(self.level, torch.ones_like(known), self.spacing), noise[0]
         centres, (white, pooling) = first.patches[:, :3].double().numpy(), first.scalars.tolist()
         if len(first.tiles):
-            pixels = own_pixels(self.contents.info.grid, view.centres(cells.index)).cpu()
+            pixels = own_pixels(self.contents.info.grid, view.centres(cells.numbers)).cpu()
             rows = [kept.at_pixels(pixels) for kept in noise]
         else:
             patches = (kept.patches[:, 3].double().exp().numpy() for kept in noise)
             rows = [torch.from_numpy(blended(centres, values)(cells.sites.vectors) ** 2) for values in patches]
         powers = np.stack([kept.powers() for kept in noise])
         unit = math.sqrt((powers * (2 * np.arange(powers.shape[1]) + 1)).sum() / (4 * math.pi) / len(noise)) or 1.0
-        variances = (torch.stack(rows, 1).to(self.device) / unit**2).where(known[cells.index, None], math.inf)
+        variances = (torch.stack(rows, 1).to(self.device) / unit**2).where(known[cells.numbers, None], math.inf)
         spectrum = Spectrum(powers / unit**2, math.exp(white) / unit**2, view.quantity.spin)
         sizes = first.patches[:, 4].double().exp().numpy()
         amplitude = blended(centres, sizes) if (sizes != 1).any() else None
         scatter, errors = noisy_spread(
             cells, variances, spectrum, amplitude, int(pooling), self.spacing, random, self.tick, errors=self.errors
         )
-        draw = None if scatter is None else view.read(cells.index) + unit * scatter
-        return Spread(cells.index, draw, None if errors is None else unit * errors, unit)
+        draw = None if scatter is None else view.read(cells.numbers) + unit * scatter
+        return Spread(cells.numbers, draw, None if errors is None else unit * errors, unit)
 
     def motion(self, count: int) -> Motion:
         """Keep the series' own, if it has any."""

@@ -39,7 +39,7 @@ Reader = Callable[[Tensor], Tensor]  # from cells [n] to a field's smooth estima
 class Cells(NamedTuple):
     """Some cells of a level, in the order of their sites."""
 
-    index: Tensor
+    numbers: Tensor
     sites: Sites
 
     @staticmethod
@@ -113,7 +113,7 @@ def _choose_variable(values: Tensor, sites: Sites, around: Cells, read: Reader, 
     variable = _Variable(forward, back, mean, 1.0)
     heights, variance = around.sites.vectors[:, 2], float(variable.apply(values, sites).square().mean())
     if not plain and len(values) == 1 and len(np.unique(heights.round(9))) > 4 * TREND_DEGREE:
-        trend = np.polynomial.Legendre.fit(heights, forward(read(around.index))[0].cpu().numpy(), TREND_DEGREE)
+        trend = np.polynomial.Legendre.fit(heights, forward(read(around.numbers))[0].cpu().numpy(), TREND_DEGREE)
         left = float(variable._replace(trend=trend).apply(values, sites).square().mean())
         if left < (1 - TREND_SHARE) * variance:
             variable, variance = variable._replace(trend=trend), max(left, 1e-12 * variance)
@@ -201,7 +201,7 @@ class Gaps:
     ) -> Tensor:
         """Return a draw [gaps, components]: a simulated sky, plus the best fill of its difference from the data."""
         other = torch.from_numpy(harmonics.simulate(self.level, spectrum, random)).to(whole.device)
-        hidden = other[:, self.gaps.index].T
+        hidden = other[:, self.gaps.numbers].T
         if not sizes.dim():
             return hidden + self._best_fills(covariance, spectrum, whole.sub_(other)[None])[0]
         mean, told = self._best_fills(covariance, None, torch.stack([whole, other]))
@@ -209,7 +209,7 @@ class Gaps:
 
     def _best_fills(self, covariance: Covariance, spectrum: Spectrum | None, skies: Tensor) -> list[Tensor]:
         """Return [gaps, components] for each of the `skies` [components, cells]. A `spectrum` must hold everywhere."""
-        values, gaps = skies[..., self.heeded.index].permute(2, 1, 0).double(), self.gaps.index.cpu().numpy()
+        values, gaps = skies[..., self.heeded.numbers].permute(2, 1, 0).double(), self.gaps.numbers.cpu().numpy()
         data, fills = Data(self.heeded.sites, values, torch.zeros_like(values[..., 0])), []
         for sky, inside in zip(
             skies, descend(covariance, data, self.gaps.sites, None, self.tick).unbind(2), strict=True
