@@ -131,7 +131,7 @@ def noise_like(guides: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def run(results: Results, folder: Path | None, device: str | None) -> None:
-    """A ratio is to the error of local regression with its usual reach; for gaps and stations, to that with no guide."""
+    """A ratio is to the error of local regression with its usual reach; for gaps and stations, of no guide."""
     if folder is None:
         return
 

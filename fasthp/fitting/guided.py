@@ -1,4 +1,4 @@
-"""The methods of a fit with guides. Each takes the guides' trend from a map, fits the rest as usual, and adds it back."""
+"""The methods of a fit with guides. Each takes their trend from a map, fits the rest as usual, and adds it back."""
 
 import math
 from collections import defaultdict
@@ -31,7 +31,7 @@ from fasthp.ops.spline import Spline
 from fasthp.priors.gaps import FEW_GAPS
 from fasthp.priors.relation import NEIGHBOURS, Neighbourhoods, Relation, Samples, with_details
 from fasthp.priors.scattered import fit_to_points
-from fasthp.priors.smoothness import Tick
+from fasthp.priors.smoothness import Prior, Tick
 from fasthp.priors.trends import Trends, Verdict, hidden_samples, in_patches, judge
 from fasthp.priors.upsampling import Subdivision, cell_means
 from fasthp.sphere.grids import TILE, Scattered
@@ -41,7 +41,7 @@ FEWEST_SAMPLES = 2 * NEIGHBOURS
 MOST_EXAMPLES = 16_384
 MOST_STEPS = 4  # of a series, that a relation is learnt from
 FINER = 0.9  # of the map's spacing; a guide with a wider one tells nothing of what lies between the pixels
-GUIDED = "guided "  # before the use of a prior that is for what a trend leaves
+GUIDED, TRIAL = "guided ", "trial "  # before the use of a prior for what a trend leaves, and of one that judges it
 UNUSED = (
     f"guides: not used. They need {FEWEST_SAMPLES} values of the map where all have one, and either gaps to fill or"
     " --upsample and a finer grid than the map's"
@@ -97,7 +97,7 @@ class Guidance:
         return lines or [UNUSED]
 
     def on_grids(self, step: int, tick: Tick) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the guides on the finest grid and on the map's own level, and the cells of that where they are known."""
+        """Return the guides on the finest grid and on the map's own, and the cells of that where all are known."""
         step = step if self.guides.timed else 0
         if step not in self._read:
             self._read.clear()
@@ -193,7 +193,7 @@ class GuidedExact(_Guided, ExactMethod):
         for output, (values, known) in enumerate(zip(table.T.contiguous(), knowns, strict=True)):
             if (~known).sum() > FEW_GAPS and (own := guidance.trends(fit, output, monitor)):
                 has_gaps = fit.survey.counts[output] < self.grid.size
-                verdict = own.trial(values, known, priors[output], holes=has_gaps)
+                verdict = _trial(own, values, known, priors[output], holes=has_gaps)
                 if has_gaps:
                     guidance.verdicts[output, "for the gaps"].append(verdict)
                 if verdict.trust:
@@ -213,7 +213,7 @@ class GuidedExact(_Guided, ExactMethod):
         columns, trends = fit.model.cell_values(), {}
         for output, (values, known) in enumerate(zip(columns, self._known(fit, data, monitor), strict=True)):
             if own := guidance.trends(fit, output, monitor):
-                verdict = own.trial(values, known, priors[output], holes=False)
+                verdict = _trial(own, values, known, priors[output], holes=False)
                 guidance.verdicts[output, "for upsampling"].append(verdict)
                 if verdict.trust:
                     guides = guidance.on_grids(fit.step, monitor.advance)[0]
@@ -293,11 +293,23 @@ def _remainder(
     assert isinstance(model, Interpolant)
     for output, trend in trends.items():
         model.grids["grid"].table[:, output] -= trend
-        own[output] = {use.removeprefix(GUIDED): prior for use, prior in priors[output].items() if GUIDED in use}
+        own[output] = _under(GUIDED, priors[output])
     bounds = [UNBOUNDED if output in trends else bounds for output, bounds in enumerate(fit.bounds)]
     yield replace(fit, model=model, bounds=bounds), own
     for output in trends:
         priors[output] |= {GUIDED + use: prior for use, prior in own[output].items()}
+
+
+def _trial(trends: Trends, values: Tensor, known: Tensor, chosen: dict[str, Prior], *, holes: bool) -> Verdict:
+    """Its priors are kept apart, so that a guide which fails leaves the fit just as it would be without."""
+    own = _under(TRIAL, chosen)
+    verdict = trends.trial(values, known, own, holes=holes)
+    chosen |= {TRIAL + use: prior for use, prior in own.items()}
+    return verdict
+
+
+def _under(prefix: str, chosen: dict[str, Prior]) -> dict[str, Prior]:
+    return {use.removeprefix(prefix): prior for use, prior in chosen.items() if use.startswith(prefix)}
 
 
 def _resampled(level: Levels, values: Tensor, other: Levels) -> Tensor:

@@ -42,7 +42,8 @@ unguided = cache(upsampled)
 def test_the_command_upsamples_with_a_guide_that_the_model_no_longer_needs(tmp_path, capsys):
     COARSE.to_netcdf("coarse.nc")
     FINE.assign(noise=NOISE).to_netcdf("ground.nc")
-    main("fit coarse.nc --upsample 4 --guide ground.nc:noise ground.nc:orography -o model --device cpu".split())
+    guides = "ground.nc:noise", "ground.nc:orography"
+    main(["fit", "coarse.nc", "--upsample=4", "--guide", *guides, "-o", "model", "--device=cpu"])
     assert "guides for upsampling: errors" in capsys.readouterr().out
     (tmp_path / "ground.nc").unlink()
     errors = misses(load_field("model"))
