@@ -136,7 +136,8 @@ def run(results: Results, folder: Path | None, device: str | None) -> None:
         return
 
     def compare(title: str, rivals: dict[str, float], error: Callable[[list[np.ndarray]], float], guides: Any) -> None:
-        errors, seconds = dict(rivals), {}
+        errors = dict(rivals)
+        seconds: dict[str, dict[str, Any]] = {}
         for name, used in {"no guide": [], "noise as the guide": noise_like(guides), "fasthp": guides}.items():
             began = time.perf_counter()
             errors[name], seconds[name] = error(used), {"seconds": round(time.perf_counter() - began, 2)}

@@ -8,6 +8,7 @@ import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import healpy
 import numpy as np
@@ -88,7 +89,7 @@ def compare(results: Results, count: int, layout: str, kind: str, device: str | 
     table = stations(lon, lat, values)
     rmse, seconds = scored(lambda: fit_field(table, device=device).sample(lon=asked_lon, lat=asked_lat))
     rival_rmse, rival_seconds = min(map(scipy, SMOOTHINGS if noise else [0.0]))
-    ratios = {"rmse_ratio": rmse / rival_rmse, "seconds_ratio": seconds / rival_seconds}
+    ratios: dict[str, Any] = {"rmse_ratio": rmse / rival_rmse, "seconds_ratio": seconds / rival_seconds}
     results.add("scattered", f"{count:,} {layout}, {kind}", rmse=rmse, seconds=seconds, **ratios)
 
 

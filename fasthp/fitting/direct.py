@@ -3,7 +3,6 @@
 Those features are started by least squares, level by level, and a prior sets the cells that no pixel reaches.
 """
 
-
 from fasthp.fitting.feed import NormalisedFeed, Tiles
 from fasthp.fitting.methods import (
     FLOAT,

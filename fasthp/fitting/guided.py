@@ -128,8 +128,9 @@ class Guidance:
         if output not in self._relations:
             monitor.advance(note="learning from the guides")
             self._relations[output] = self._learn(output, tick)
-        relation = self._relations[output]
-        return relation and Trends(relation, scale, self.level, self.on_grids(fit.step, tick)[1], tick)
+        if (relation := self._relations[output]) is None:
+            return None
+        return Trends(relation, scale, self.level, self.on_grids(fit.step, tick)[1], tick)
 
     def _learn(self, output: int, tick: Tick) -> Relation | None:
         """The examples come from steps all along a series, whichever is being fitted."""
@@ -177,7 +178,7 @@ class _Guided(Method):
     guidance: Guidance
 
     def working_bytes(self, pixels: int) -> int:
-        return super().working_bytes(pixels) + self.guidance.working_bytes
+        return super().working_bytes(pixels) + self.guidance.working_bytes  # type: ignore[safe-super]
 
     def lines(self) -> list[str]:
         return self.guidance.lines()

@@ -91,10 +91,12 @@ class _Guide:
 
     def on(self, level: Levels, step: int, device: torch.device, tick: Tick) -> Tensor:
         field, time = self._at(step)
+        if self._units is None:
+            self._units = _units(self.source).to(field.device)
+        offsets, scales = self._units
 
         def read(points: Directions) -> Tensor:
             tick()
-            offsets, scales = self._units
             return ((field.at(points, time, False) - offsets) / scales).float()
 
         return cell_means(read, level, _parts(level, spacing(self.source.info.grid)), device)
@@ -108,10 +110,9 @@ class _Guide:
             with naming("a guide"):
                 self._field = self._fit(self.source.at(steps[0]) if len(steps) == 1 else at_steps(self.source, steps))
             self._steps = steps
-        if self._units is None:
-            self._units = _units(self.source).to(self._field.device)
-        between = times and len(steps) > 1
-        return self._field, float(np.interp(place, range(len(times.values)), times.values)) if between else None
+        if times is None or len(steps) == 1:
+            return self._field, None
+        return self._field, float(np.interp(place, range(len(times.values)), times.values))
 
 
 def _open(item: Any, info: MapInfo) -> Source:

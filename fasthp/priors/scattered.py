@@ -89,13 +89,15 @@ def fit_to_points(
     used, count = shares > 0, level.rings[0].cells
     if not used.any():
         return targets.new_zeros(count)
-    given = (part[used].double().cpu().numpy() for part in (unit_vectors(*points), targets, shares))
+    vectors, values, shares_on_host = (
+        part[used].double().cpu().numpy() for part in (unit_vectors(*points), targets, shares)
+    )
     pyramid, cells = pyramid_of(level, torch.device("cpu")), np.empty((count, 3))
     for run in torch.arange(count).split(1 << 16):
         cells[run[0] : run[-1] + 1] = unit_vectors(*pyramid.centres(0, run))
     spacing = float(np.median(np.linalg.norm(np.diff(cells[count // 2 :][:64], axis=0), axis=1)))
     side = spacing * (MERGED if len(targets) < count else 1)  # more points would need a patch for every cell
-    sites, variogram = _choose(_Sites(*given, side), tick)
+    sites, variogram = _choose(_Sites(vectors, values, shares_on_host, side), tick)
     return torch.from_numpy(_blended(level.rings[0], cells, spacing, sites, variogram, tick)).to(targets)
 
 
