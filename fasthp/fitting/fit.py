@@ -118,13 +118,11 @@ class Fit:
 
     def _fit_map(self, step: int, monitor: Monitor) -> None:
         plan, method, source = self.plan, self.plan.method, self.plan.map(step)
-        if plan.denoised is not None:
-            with monitor.stage("denoising", step):
-                for own in range(plan.source.info.steps) if plan.models == 1 else [step]:
-                    plan.denoised.prepare(own, monitor.advance)
+        denoising = self._denoise(step, monitor)
         with self._feed(source, plan.windows if plan.ranks == 1 else plan.pass_windows) as feed:
             with monitor.stage("reading", step, feed.pixels):
                 fit, overview = self._survey(feed, step, monitor)
+            fit.seconds += denoising
             data = NormalisedFeed(feed, fit.survey.normalisation, plan.holdout(step))
             if "rounding" not in fit.finished:
                 self._stage("preparing", monitor, method.prepare, fit, data, self._priors)
@@ -141,6 +139,16 @@ class Fit:
             if plan.precision != "float32":
                 self._stage("rounding", monitor, method.round, fit, data, plan.precision)
             fit.aids = None
+
+    def _denoise(self, step: int, monitor: Monitor) -> float:
+        """Filter the steps that this model is fitted to, and return the seconds that it took."""
+        plan, began = self.plan, time.perf_counter()
+        if plan.denoised is None:
+            return 0.0
+        with monitor.stage("denoising", step):
+            for own in range(plan.source.info.steps) if plan.models == 1 else [step]:
+                plan.denoised.prepare(own, monitor.advance)
+        return time.perf_counter() - began
 
     def _finish(self, monitor: Monitor) -> Field:
         plan, fits = self.plan, self._fits
