@@ -27,7 +27,7 @@ MAX_CHAINS = 512  # each holds what it has learnt
 OWN_REFERENCES, OTHER_REFERENCES = 4, 2  # in a chain: to planes of its own variable, and of others
 _LINKS = 1 + OWN_REFERENCES + OTHER_REFERENCES
 # How far back each of a plane's own references lies along its variable's dimensions, by how many it has.
-_PATTERNS = {
+_PATTERNS: dict[int, list[tuple[int, ...]]] = {
     1: [(1,), (2,), (3,), (4,)],
     2: [(1, 0), (0, 1), (1, 1), (2, 0)],
     3: [(1, 0, 0), (0, 1, 0), (1, 1, 0), (0, 0, 1)],

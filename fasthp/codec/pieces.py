@@ -17,7 +17,7 @@ from fasthp.io.source import BLOCK_TILES, Source
 from fasthp.progress import Progress
 from fasthp.sphere.grids import TILE
 
-SAMPLE = 1 << 20  # pixels to tune on
+SAMPLE, _CROPPED = 1 << 20, 1 << 19  # pixels to tune on: a whole piece, or a part of a larger one
 _COMPARED = 1 << 14  # sites on which fields are compared
 
 
@@ -138,7 +138,7 @@ def _crop(piece: Piece, valid: np.ndarray) -> Piece:
     planes, rows, columns = piece.placement.shape
     if planes * rows * columns <= SAMPLE:
         return piece
-    places, plane_size, size = piece.placement.places, rows * columns, min(rows, SAMPLE // columns) * columns
+    places, plane_size, size = piece.placement.places, rows * columns, min(rows, _CROPPED // columns) * columns
     plane, within = divmod(int(np.median(places[valid] if valid.any() else places)), plane_size)
     first = plane * plane_size + min(within // size * size, plane_size - size)
     kept = (first <= places) & (places < first + size)
