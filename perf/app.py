@@ -1,6 +1,7 @@
 """The app's speed, as a visitor in Chromium meets it. Run it twice: the first run compiles."""
 
 import argparse
+import io
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from PIL import Image
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from fasthp import fit_field
@@ -103,15 +105,35 @@ def watch_a_fit(browser: Browser, folder: str, passes: int, results: Results) ->
     results.add("app", "training", frames_a_second=frames, **rates)
 
 
+def take_picture(browser: Browser, folder: str, path: Path) -> None:
+    """Save the page after a sweep and a fit, down to its charts, in 256 colours."""
+    with visit(browser, folder) as page:
+        for button in "#sweep", "#start":
+            page.click(button)
+            page.wait_for_selector("#stop:enabled")
+            settle(page)
+        page.locator(".stage").first.press("ArrowUp")
+        page.locator(".stage").first.blur()
+        page.wait_for_timeout(3000)  # for the charts
+        settle(page)
+        bottom = page.evaluate("$('#training').getBoundingClientRect().bottom")
+        png = page.screenshot(clip={"x": 0, "y": 0, "width": LAPTOP[0], "height": bottom + 10})
+    few = Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
+    few.save(path, optimize=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", type=Path, metavar="FILE", help="also time the command's start on this map")
     parser.add_argument("--passes", type=int, default=100, help="of the fit that is watched")
+    parser.add_argument("--picture", type=Path, metavar="PNG", help="only take the picture of docs/app.md")
     parser.add_argument("-o", "--output", type=Path, help="a JSON file for the figures")
     arguments = parser.parse_args()
     results = Results(arguments.output, torch.device("cpu"))
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        if arguments.picture:
+            return take_picture(browser, folder, arguments.picture)
         watch_a_fit(browser, folder, arguments.passes, results)
         if arguments.large:
             began = time.perf_counter()
