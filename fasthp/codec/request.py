@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import TYPE_CHECKING
 
 from fasthp.errors import InputError, require_integer
-from fasthp.io.source import MapInfo
-from fasthp.io.table import find_column
+
+if TYPE_CHECKING:
+    from fasthp.io.source import MapInfo
 
 ABSOLUTE, RELATIVE, LOCAL = KINDS = "absolute", "relative", "local"  # of bound
 LOCAL_SHARE = 0.01  # of the spread of a value's patch, and of its field's standard deviation
@@ -43,13 +45,15 @@ class Request:
             return RELATIVE
         return LOCAL if self.max_error is None and self.bpp is None else ABSOLUTE
 
-    def bounds(self, info: MapInfo) -> Sequence[float | None]:
+    def bounds(self, info: "MapInfo") -> Sequence[float | None]:
         """Return the bound that was given for each column. That of a field holds for all its levels."""
         variables, bounds = info.variables, [float(bound) for bound in self.listed_bounds]
         if self._given is None:
             return [None] * len(info.columns)
         if isinstance(self._given, Mapping):
             names = [variable.name for variable in variables]
+            from fasthp.io.table import find_column  # not above, where --help would wait for NumPy
+
             places = [find_column(names, name) for name in self._given]
             if len(places) != len(names) or set(places) != set(range(len(names))):
                 raise InputError(f"bounds by name must name each field once: {', '.join(names)}")
