@@ -34,7 +34,7 @@ PORTABLE = {
     "wide_forward": Launch(32, 4, stages=3, chunk=64),
     "wide_head": Launch(64, 4, stages=3, chunk=32),
     "wide_backward": Launch(32, 8, stages=2, chunk=64),
-    "wide_backward_first": Launch(32, 8, stages=2, chunk=64),
+    "wide_backward_first": Launch(16, 8, stages=2, chunk=64),
     "adam_touched": Launch(512, 4),
     "adam_dense": Launch(512, 4),
     "laplacian": Launch(256, 4),

@@ -169,12 +169,12 @@ class TinyCudaNN:
     """
 
     def __init__(self, architecture: PyramidArchitecture, sampler: Sampler, *, jit: bool) -> None:
-        import tinycudann
+        import tinycudann  # type: ignore[import-not-found]
 
         nsides, grid = nsides_of(architecture), sampler.store.grid
         encoding = {"otype": "DenseGrid", "n_levels": len(nsides), "n_features_per_level": architecture.features}
         encoding |= {"base_resolution": 4, "per_level_scale": (math.sqrt(0.75) * nsides[-1]) ** (1 / (len(nsides) - 1))}
-        network = {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": "None"}
+        network: dict[str, object] = {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": "None"}
         network |= {"n_neurons": architecture.width, "n_hidden_layers": architecture.depth}
         self.model, self.sampler = tinycudann.NetworkWithInputEncoding(2, 1, encoding, network), sampler
         self.model.jit_fusion = jit

@@ -79,11 +79,11 @@ def fits(bench: Workbench) -> None:
 
 def batch(bench: Workbench) -> None:
     """One command fits many maps. It must need no more memory than one that fits a tenth of them."""
-    used = []
+    used, size = [], BATCH if bench.nside > TOY_NSIDE else 10
     with tempfile.TemporaryDirectory() as folder:
-        maps = [shutil.copy(bench.path, f"{folder}/{index}.fits") for index in range(BATCH)]
+        maps = [shutil.copy(bench.path, f"{folder}/{index}.fits") for index in range(size)]
         flags = [f"--nside-grid={bench.nside // 2}", "--epochs=1", "--batch-size=512", f"--device={bench.device}"]
-        for count in BATCH // 10, BATCH:
+        for count in size // 10, size:
             main(["fit", *maps[:count], *flags, "-o", f"{folder}/first{count}/"])
             on_gpu = torch.cuda.max_memory_reserved() if bench.on_gpu else 0
             used.append({"host_gb": psutil.Process().memory_info().rss / 1e9, "gpu_gb": on_gpu / 1e9})

@@ -61,14 +61,15 @@ def after_a_step_as_a_module(field: Field) -> np.ndarray:
     with torch.no_grad():
         for parameter in module.parameters():
             assert parameter.grad is not None
-            parameter -= 0.1 * parameter.grad
+            parameter.sub_(0.1 * parameter.grad)
     return answers(module.to_field())
 
 
 class Job:
     def __init__(self, data: Any, use: Callable[[Field], np.ndarray] = answers, **settings: Any) -> None:
         self.data, self.use = data, use
-        self.settings = {"deterministic": True} | settings | ({"nest": True} if isinstance(data, np.ndarray) else {})
+        ordering = {"nest": True} if isinstance(data, np.ndarray) else {}
+        self.settings: dict[str, Any] = {"deterministic": True} | ordering | settings
 
     def fit(self, device: str | torch.device) -> Field:
         if isinstance(self.data, Source):

@@ -210,7 +210,9 @@ def resources(kernel: Any) -> dict[str, Any]:
 def report(capability: int, group: str) -> list[dict[str, Any]]:
     with compiling_for(capability) as compiled:
         GROUPS[group]()
-    rows = [{"card": f"sm_{capability}", "group": group} | resources(kernel) for kernel in compiled]
+    rows: list[dict[str, Any]] = [
+        {"card": f"sm_{capability}", "group": group} | resources(kernel) for kernel in compiled
+    ]
     return [row | {"fits": row["shared"] <= SHARED_BYTES[capability]} for row in rows]
 
 

@@ -95,7 +95,8 @@ def counting(samples: int) -> Iterator[Counts]:
 
 def make_step(name: str, nside: int, tiles: int) -> FusedStep:
     """Return the main job's step, or that of version 0.1.0's pyramid, on tiles from all over the map."""
-    grid, sizes = Healpix(nside), {"features": 2, "width": 64, "depth": 2, "outputs": 1}
+    grid = Healpix(nside)
+    sizes: dict[str, Any] = {"features": 2, "width": 64, "depth": 2, "outputs": 1}
     ids = torch.randperm(grid.size // TILE, generator=torch.Generator().manual_seed(0))[: tiles + 1]
     sampler = Sampler(Tiles(ids, torch.randn(1, tiles + 1, TILE), grid), tiles, TILE, tiles * TILE)
     levels, settings = HealpixLevels(nside_ladder(nside // 2)), Settings()

@@ -134,7 +134,7 @@ class Suite:
         pytest = sys.executable, "-m", *PYTEST
         if name == "batch":
             stage = benchmarks(CHECKS_SHARE, "batch")
-            self.perf(name, stage._replace(flags=(*stage.flags, "--nside=16")))
+            self.perf(name, stage._replace(flags=(*stage.flags, f"--nside={16 if self.toy else 32}")))
         elif name == "tests":
             chosen = ("tests/kernels/test_jobs.py", "-k", "totals") if self.toy else GPU_TESTS
             self.run(name, CHECKS_SHARE, *pytest, *chosen, OMP_NUM_THREADS="2", NUMBA_NUM_THREADS="2")
