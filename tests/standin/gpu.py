@@ -190,6 +190,8 @@ class CudaRules(TorchFunctionMode):
         if name in ATOMICS or (name == "index_select" and args[0].requires_grad and torch.is_grad_enabled()):
             card.unordered[caller()] += 1
         result = function(*args, **kwargs)
+        if name == "grad":  # a backward pass cannot be replayed: only the benchmarks capture one
+            return tagged(result)
         return recorded(function, args, kwargs, tagged(result)) if name.endswith("_") or tensors_in(result) else result
 
 
