@@ -44,7 +44,7 @@ def store_layer(
 
 @triton.jit
 def through(values: tl.tensor, weights: tl.tensor, BY_UNITS: tl.constexpr) -> tl.tensor:
-    """Return their product. Triton shares its rows among the warps, so transposed, each warp holds only some weights."""
+    """Return their product. The warps share out its rows, so transposed, each warp holds only some weights."""
     return tl.trans(tl.dot(tl.trans(weights), tl.trans(values))) if BY_UNITS else tl.dot(values, weights)
 
 
