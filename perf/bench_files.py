@@ -30,7 +30,7 @@ TOY_NSIDE = 16  # such a run only checks the benchmark, and need not wait for co
 MEASURED_COMMAND = """
 import json, pathlib, sys
 from fasthp.__main__ import main
-main(sys.argv[1:])
+main()
 status, torch = pathlib.Path("/proc/self/status"), sys.modules.get("torch")
 peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 if status.exists() else 0
 print(json.dumps({"host_gb": peak / 1e9, "gpu_gb": torch.cuda.max_memory_reserved() / 1e9 if torch else 0.0}))

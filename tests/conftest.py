@@ -11,8 +11,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from fasthp import progress
+from fasthp.cli.parser import own_process
 from fasthp.ops.backend import cpu_backend, triton_backend
 
+own_process()
 progress._said_compiling = True  # or a cold cache would add a line to what some test reads on stderr
 
 

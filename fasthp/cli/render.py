@@ -53,7 +53,8 @@ def _render(arguments: argparse.Namespace) -> None:
     from fasthp.field import load_field
 
     field = load_field(arguments.model, arguments.device)
-    options = {name: getattr(arguments, name) for name in VIEW} | {"like": like, "select": _selection(field, arguments)}
+    options = {name: getattr(arguments, name) for name in VIEW}
+    options.update(like=like, select=_selection(field, arguments))
     _check_times(field.as_source(**options), field, arguments.fill_gaps)
     source = field.as_source(**options, **{name: getattr(arguments, name) for name in UNCERTAINTY}, progress=True)
     if arguments.fill_gaps and not field.has_gaps:

@@ -53,7 +53,7 @@ class Initial:
         if self.method is None:
             return replace(given, **own, max_size=given.max_size or record.get("max_size"))
         precision = given.precision or self._contents.precision
-        return replace(given, **own | {"model": self.shape.name}, precision=precision)
+        return replace(replace(given, **own), model=self.shape.name, precision=precision)
 
     def check(self, outputs: Source) -> None:
         """Refuse a map that the model has no room for."""

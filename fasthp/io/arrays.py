@@ -1,6 +1,5 @@
 """Maps and masks in NumPy arrays."""
 
-
 import numpy as np
 from numpy.typing import ArrayLike
 

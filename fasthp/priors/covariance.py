@@ -99,8 +99,7 @@ class Covariance:
         place = place.log_().mul_(KNOTS_AN_E_FOLD)
         knot, share = place.int().flatten(), place.frac_().flatten()
         found = [
-            torch.addcmul(_at(table, knot), _at(table.diff(), knot), share).view_as(place)
-            for table in self._tables
+            torch.addcmul(_at(table, knot), _at(table.diff(), knot), share).view_as(place) for table in self._tables
         ]
         if not self.spin:
             return found[0]

@@ -21,14 +21,14 @@ from fasthp.fitting.step import Step
 from fasthp.models import file as container
 
 sent, steps, saved = [], [], []
-reduce, step, save = dist.all_reduce, Step.__call__, container.save_file
+reduce, step, save = dist.all_reduce, Step.__call__, container.atomic_output
 dist.all_reduce = lambda tensor, *rest: (sent.append(tensor.nbytes), reduce(tensor, *rest))
 Step.__call__ = lambda *arguments: (sent.clear(), step(*arguments), steps.append(sum(sent)))
-container.save_file = lambda *arguments: (saved.append(1), save(*arguments))
+container.atomic_output = lambda path: saved.append(path) or save(path)
 if pathlib.Path("stop").exists() and os.environ["RANK"] == "1":
     Step.__call__ = lambda *arguments: (signal.raise_signal(signal.SIGTERM), step(*arguments))
 try:
-    fit.main(sys.argv[1:])
+    fit.main()
 finally:
     pathlib.Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps({"bytes": steps, "saved": len(saved)}))
 """
