@@ -91,7 +91,12 @@ def own_process() -> None:
     """Keep the garbage collector off torch's million objects, which would take a third of a short command's time."""
     young, older, _ = gc.get_threshold()
     gc.set_threshold(young, older, 10_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # its bindings would list what is left as leaks
+        gc.freeze()
 
 
 class _Messages:

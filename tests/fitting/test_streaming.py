@@ -45,7 +45,7 @@ def test_each_round_delivers_every_tile_once(device):
 @pytest.mark.parametrize("nside_grid", [128, 256])
 def test_streaming_reaches_the_resident_error(three_blocks, device, nside_grid):
     resident, streamed = (
-        fit_field(three_blocks, nest=True, nside_grid=nside_grid, epochs=6, stream=stream, device=device)
+        fit_field(three_blocks, nest=True, nside_grid=nside_grid, stream=stream, device=device)
         for stream in (False, True)
     )
     assert streamed.summary.streamed and not resident.summary.streamed
