@@ -60,7 +60,9 @@ COMMANDS = {
         "report patch.fits patch.model -o out.html", "healpy: 2 spectra, 2 pictures", SPECTRA.format("patch")
     ),
     "convert": Case(
-        "convert sky.fits out.zarr --field 0", "healpy and zarr", READ + "import zarr; zarr.save('other.zarr', sky)"
+        "convert sky.fits out.zarr --field 0",
+        "healpy and zarr",
+        READ + "import zarr; zarr.create_array('other.zarr', data=sky, overwrite=True)",
     ),
     "compress": Case("compress sky.fits -o sky.fhz --field 0 --max-error 1", "SZ3", READ + SZ3 + "pack()"),
     "decompress": Case("decompress sky.fhz -o out.fits", "SZ3", f"{UNPACK}\n{WRITE}"),

@@ -1,7 +1,7 @@
 // The cards: choosing from the map, the budget, training, and the runs.
 "use strict";
 
-const CHART_MS = 1500; // between drawings of a chart, which take time from the fit
+const CHART_MS = 2500; // between drawings of a chart, which take time from the fit
 const GRID_WORDS = { nside_grid: (nside) => `Nside ${nside}`, grid_rows: (rows) => `${rows} rows` };
 const form = $("#form");
 

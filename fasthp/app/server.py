@@ -20,6 +20,7 @@ from fasthp.app.state import describe
 from fasthp.errors import InputError, explaining_memory_errors, require_choice
 from fasthp.fitting.settings import MODELS, PRESETS
 from fasthp.models import PRECISIONS
+from fasthp.ops.threads import end_team
 from fasthp.report.assets import SCRIPTS, asset, page_template, plain
 
 HOST = "127.0.0.1"
@@ -163,7 +164,14 @@ class Server:
         return web.Response(body=body, headers={"X-Frame": json.dumps(header)})
 
     def _in(self, pool: ThreadPoolExecutor, work: Callable[[], Any]) -> Awaitable[Any]:
-        future = pool.submit(explaining_memory_errors()(work))
+        def alone() -> Any:
+            try:
+                with explaining_memory_errors():
+                    return work()
+            finally:
+                end_team()  # a second team, even an idle one, makes a fit's threads sleep between their jobs
+
+        future = pool.submit(alone)
         self._work.add(future)
         future.add_done_callback(self._work.discard)
         return asyncio.wrap_future(future)
@@ -175,6 +183,7 @@ class Server:
 async def serve(session: Session, port: int, ready: Callable[[str], None]) -> bool:
     """Serve until Ctrl-C or SIGTERM, and return as `Server.close` does. `ready` is given the URL."""
     server, ending = Server(session), asyncio.Event()
+    end_team()
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, ending.set)
     try:

@@ -63,9 +63,10 @@ def measure(truth: ArrayLike, result: ArrayLike, areas: ArrayLike = 1.0) -> Erro
     area = float(areas.sum())
     shares, sizes = areas / area, np.abs(errors)
     largest, low, high = float(sizes.max()), float(truth.min()), float(truth.max())
-    mean = low + float((truth - low) @ shares)  # exact for a constant map
+    mean = low + _weighted(truth - low, shares)  # exact for a constant map
     rmse, std = _rms(errors, largest, shares), _rms(truth - mean, high - low, shares)
-    return Errors(len(errors), area, rmse, float(sizes @ shares), float(errors @ shares), largest, mean, std, low, high)
+    size, bias = _weighted(sizes, shares), _weighted(errors, shares)
+    return Errors(len(errors), area, rmse, size, bias, largest, mean, std, low, high)
 
 
 def measure_on(grid: Grid, truth: ArrayLike, result: ArrayLike) -> Errors:
@@ -74,4 +75,9 @@ def measure_on(grid: Grid, truth: ArrayLike, result: ArrayLike) -> Errors:
 
 
 def _rms(values: np.ndarray, bound: float, shares: np.ndarray) -> float:
-    return bound * math.sqrt(np.square(values / bound) @ shares) if bound else 0.0
+    return bound * math.sqrt(_weighted(np.square(values / bound), shares)) if bound else 0.0
+
+
+def _weighted(values: np.ndarray, shares: np.ndarray) -> float:
+    """Not by BLAS, whose threads would go on spinning beside those of a fit."""
+    return float(np.einsum("i,i", values, shares))

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +29,7 @@ from fasthp.kernels.operands import (
 from fasthp.ops.threads import share_cores
 
 OLDEST_CAPABILITY = (8, 0)
+CPU_MODULES = "adam", "corners", "grid", "laplacian", "narrow", "spline", "wide"
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,19 @@ def triton_backend() -> Backend:
     return Backend("triton", torch.float16, torch.int64, 1 << 23, *operations, *smooth, narrow, wide)
 
 
+class _Unimported(ModuleType):
+    """A module of CPU kernels, until one is called: Numba is slow to import, and a map's own pixels need none."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = cache(lambda: getattr(import_module(f"fasthp.ops.cpu.{self.__name__}"), name))
+        return vars(self).setdefault(name, lambda *arguments, **options: function()(*arguments, **options))
+
+
 @cache
 def cpu_backend() -> Backend:
-    from fasthp.ops.cpu import adam, corners, grid, laplacian, narrow, spline, wide
-
+    adam, corners, grid, laplacian, narrow, spline, wide = map(_Unimported, CPU_MODULES)
     operations = grid.lookup, grid.scatter, grid.corners, adam.adam, laplacian.laplacian
     smooth = spline.spline, corners.gather_corners, corners.scatter_corners
     return Backend("numba", torch.float32, torch.float32, 1 << 17, *operations, *smooth, narrow, wide)

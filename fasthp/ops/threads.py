@@ -16,6 +16,7 @@ import torch
 SECONDS_BETWEEN_LOOKS = 0.05
 SECONDS_OF_SLEEPING = 1.0  # after the cores were last seen to be contended
 USUAL_PREEMPTIONS, USUAL_PREEMPTIONS_A_THREAD = 100, 5  # a second; a thread that shares its core has hundreds
+CROWDED = 0.6  # of its threads' time; a process that gets more, as beside a browser, does better to spin
 STARVED = 0.8  # cores, for the whole process
 SLICE = 0.003  # seconds: about how long a thread that is woken then waits for a core
 SOFT_PAUSE = 1
@@ -43,7 +44,7 @@ class _Sleepers(threading.Thread):
         while self.needed and not self._dismissed.is_set():
             self.needed = False
             self._dismissed.wait(SECONDS_OF_SLEEPING)
-        _end_team()
+        end_team()
 
     def dismiss(self) -> None:
         self._dismissed.set()
@@ -67,7 +68,9 @@ class _Watch:
             seconds, ran, preemptions = (now - old for now, old in zip(usage, self._usage, strict=True))
             if ran >= SECONDS_BETWEEN_LOOKS * min(threads, 4):  # less would be too few preemptions to judge by
                 usual = (USUAL_PREEMPTIONS + USUAL_PREEMPTIONS_A_THREAD * threads) * ran / threads
-                self._usage, self._contended = usage, preemptions > usual
+                crowded = preemptions > usual and ran < CROWDED * threads * seconds
+                # Threads that sleep are seldom preempted, so they go on sleeping until the process gets its cores back.
+                self._usage, self._contended = usage, crowded or (self._contended and ran < STARVED * seconds)
                 self.starved = self._contended and ran < STARVED * seconds
             if self._contended and threads > 1:
                 self._keep_sleepers(_openmp.omp_get_num_procs() + 1 - threads)
@@ -90,7 +93,7 @@ def _usage() -> tuple[float, float, int]:
     return time.monotonic(), time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
-def _end_team() -> None:
+def end_team() -> None:
     """End this thread's team. Its next parallel work starts a new one, of the same size."""
     _openmp.omp_pause_resource_all(SOFT_PAUSE)
 
@@ -120,7 +123,7 @@ def with_team(kernel: object, tasks: int, launch: Callable[[int], int]) -> int:
 
 def _before_fork() -> None:
     _watch.rest()
-    _end_team()
+    end_team()
 
 
 def _in_child() -> None:

@@ -3,7 +3,7 @@
 
 const LAYERS = ["Original", "Result", "Error"];
 const HURRIED_MS = 45; // for a frame while the view moves
-const LIVE_MS = 25; // for one of a running fit, which waits meanwhile
+const LIVE_MS = 18; // for one of a running fit, which waits meanwhile
 const CALM_MS = 700; // for one that stays
 const SETTLING_MS = 160;
 const COARSEST_STEP = 4; // CSS pixels between dots
